@@ -1,0 +1,78 @@
+package system
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+)
+
+const blockDriver = "/sys/bus/virtio/drivers/virtio_blk"
+
+// Disks are the VM's virtio-blk slots. The host may swap the file behind a slot that is not in
+// use, so each stays unbound from its driver until it is mounted: the kernel then reads its size
+// afresh and has none of its blocks cached.
+type Disks struct {
+	devices map[string]string // by serial number, such as "virtio3"
+}
+
+// FindDisks learns which device is which slot, and unbinds them all.
+func FindDisks() (Disks, error) {
+	serials, err := filepath.Glob(blockDriver + "/virtio*/block/*/serial")
+	if err != nil {
+		return Disks{}, err
+	}
+	disks := Disks{devices: map[string]string{}}
+	for _, file := range serials {
+		serial, err := os.ReadFile(file)
+		if err != nil {
+			return Disks{}, err
+		}
+		device, _, _ := strings.Cut(strings.TrimPrefix(file, blockDriver+"/"), "/")
+		disks.devices[strings.TrimSpace(string(serial))] = device
+		if err := WriteSetting(blockDriver+"/unbind", device); err != nil {
+			return Disks{}, err
+		}
+	}
+	return disks, nil
+}
+
+// Mount binds a slot that is not in use and mounts its file system.
+func (d Disks) Mount(disk *guestv1.Disk, target string, flags uintptr, options string) error {
+	device, err := d.device(disk)
+	if err == nil {
+		err = mountDevice(device, target, disk.GetFilesystem(), flags, options)
+	}
+	if err != nil {
+		return fmt.Errorf("disk slot %d: %w", disk.GetSlot(), err)
+	}
+	return nil
+}
+
+func (d Disks) device(disk *guestv1.Disk) (string, error) {
+	device, ok := d.devices[fmt.Sprintf("slot%d", disk.GetSlot())]
+	if !ok {
+		return "", errors.New("the VM has no such slot")
+	}
+	return device, nil
+}
+
+func mountDevice(device, target, filesystem string, flags uintptr, options string) error {
+	if err := WriteSetting(blockDriver+"/bind", device); err != nil {
+		return err
+	}
+	nodes, err := os.ReadDir(filepath.Join(blockDriver, device, "block"))
+	if err == nil && len(nodes) != 1 {
+		err = fmt.Errorf("%s has %d block devices", device, len(nodes))
+	}
+	if err == nil {
+		err = Mount("/dev/"+nodes[0].Name(), target, filesystem, flags, options)
+	}
+	if err != nil {
+		_ = WriteSetting(blockDriver+"/unbind", device) // so that it can be tried again
+	}
+	return err
+}
