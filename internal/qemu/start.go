@@ -1,0 +1,389 @@
+package qemu
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/bundle"
+	"github.com/vmpool/vmpool/internal/qemu/confine"
+	"github.com/vmpool/vmpool/internal/qemu/process"
+	"github.com/vmpool/vmpool/internal/qemu/qmp"
+	"github.com/vmpool/vmpool/snapshot"
+)
+
+const mib = 1 << 20
+
+// The sizes that a VM can have.
+const (
+	MaxVCPUs       = 128
+	MinMemoryBytes = 128 * mib
+	MaxMemoryBytes = 768 << 30
+	MinDiskBytes   = 16 * mib
+)
+
+// Spec describes a VM to start.
+type Spec struct {
+	// ID shows in the process list and in the cgroup's name.
+	ID string
+	// Dir holds the VM's files. A writable disk that is there from an earlier VM is kept.
+	Dir     string
+	Machine *podv1.Machine
+	// Tap must be opened with IFF_VNET_HDR. The caller closes it after Start. Without one, the
+	// VM's NIC leads nowhere.
+	Tap *os.File
+	// ColdBoot boots this VM instead of cloning a template.
+	ColdBoot bool
+	// FetchTemplate, if set, brings another host's template of this size into the store. It is tried
+	// before one is built, and may be called after Start has returned.
+	FetchTemplate func(context.Context, *snapshot.Lease) (snapshot.Digest, error)
+}
+
+func (s Spec) check() error {
+	if s.ID == "" || s.Dir == "" {
+		return errors.New("a VM needs an ID and a directory")
+	}
+	if err := checkSize(s.Machine.GetVcpus(), s.Machine.GetMemoryBytes()); err != nil {
+		return err
+	}
+	switch {
+	case s.Machine.DiskBytes < MinDiskBytes:
+		return fmt.Errorf("a VM's disk must have at least %d MiB, not %d bytes", MinDiskBytes/mib, s.Machine.DiskBytes)
+	case s.Tap != nil:
+		return checkTap(s.Tap)
+	}
+	return nil
+}
+
+func checkSize(vcpus uint32, memoryBytes int64) error {
+	switch {
+	case vcpus < 1 || vcpus > MaxVCPUs:
+		return fmt.Errorf("a VM can have 1 to %d vCPUs, not %d", MaxVCPUs, vcpus)
+	case memoryBytes < MinMemoryBytes || memoryBytes > MaxMemoryBytes || memoryBytes%mib != 0:
+		return fmt.Errorf("a VM's memory must be a whole number of MiB from %d MiB to %d GiB, not %d bytes", MinMemoryBytes/mib, MaxMemoryBytes>>30, memoryBytes)
+	}
+	return nil
+}
+
+// Start starts a VM, and returns once its processors run. Connect waits for its agent. ctx bounds
+// only this call. After a failure nothing runs, and Destroy removes the files.
+func (l *Launcher) Start(ctx context.Context, spec Spec) (*VM, error) {
+	began := time.Now()
+	if err := spec.check(); err != nil {
+		return nil, err
+	}
+	if err := l.vacate(ctx, spec.Dir); err != nil {
+		return nil, err
+	}
+	disk, err := l.openWritableDisk(ctx, spec.Dir, spec.Machine.DiskBytes)
+	if err != nil {
+		return nil, fmt.Errorf("make the VM's disk: %w", err)
+	}
+	defer disk.Close()
+	plan := l.planFor(spec, disk)
+
+	var suspect *template
+	if !l.config.ColdBoot && !spec.ColdBoot {
+		var vm *VM
+		if vm, suspect, err = l.clone(ctx, plan, spec.FetchTemplate); err == nil {
+			l.metrics.launches.WithLabelValues("template").Observe(time.Since(began).Seconds())
+			return vm, nil
+		}
+		if ctx.Err() != nil {
+			return nil, err
+		}
+		l.metrics.fallbacks.Inc()
+		l.log.Warn("booting a VM without its template", "vm", spec.ID, "error", err)
+	}
+	vm, err := l.launch(ctx, plan)
+	if err != nil {
+		return nil, err
+	}
+	// Only now is it clear that the template was at fault, and not the host.
+	if suspect != nil {
+		l.templates.discard(suspect)
+	}
+	l.metrics.launches.WithLabelValues("cold").Observe(time.Since(began).Seconds())
+	return vm, nil
+}
+
+func (l *Launcher) clone(ctx context.Context, plan launchPlan, fetch fetcher) (_ *VM, _ *template, err error) {
+	if plan.template, err = l.templates.get(ctx, plan.shape, fetch); err != nil {
+		return nil, nil, err
+	}
+	// The guest keeps the clock rate that the template's host measured.
+	plan.shape, plan.load = plan.template.Shape, plan.template.load
+	vm, err := l.launch(ctx, plan)
+	return vm, plan.template, err
+}
+
+// vacate frees what an earlier VM in dir still holds, but for its disk.
+func (l *Launcher) vacate(ctx context.Context, dir string) error {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	last, err := readRecord(dir)
+	if err != nil {
+		return unlessMissing(err)
+	}
+	if running, err := last.find(); err == nil {
+		running.Release()
+		return fmt.Errorf("a VM is already running in %s", dir)
+	} else if !errors.Is(err, ErrNotRunning) {
+		return err
+	}
+	return last.release(ctx, l.node)
+}
+
+// launchPlan is one attempt to run QEMU.
+type launchPlan struct {
+	id, dir       string
+	shape         shape
+	milliCPUShare int64
+	bundle        *bundle.Bundle
+	// Without a tap, the NIC leads nowhere.
+	tap, disk *os.File
+	images    []imageDisk
+	// The VM's RAM is the first of these that is set, or else empty.
+	sharedMemory *os.File
+	base         *base
+	template     *template
+	// load gives QEMU saved state. Without it the VM boots.
+	load func(context.Context, *qmp.Client) error
+	// snapshot is the manifest that the state comes from, if any.
+	snapshot string
+	paused   bool
+	keeper   Keeper
+	// holdPort keeps the agent's port open from QEMU's start until Connect. A guest that is told of
+	// any change to it spends its first moments on that, and not on the packets that have waited.
+	holdPort bool
+}
+
+func (l *Launcher) planFor(spec Spec, disk *os.File) launchPlan {
+	return launchPlan{
+		id: spec.ID, dir: spec.Dir, bundle: l.bundle, tap: spec.Tap, disk: disk, milliCPUShare: spec.Machine.GetCharge().GetMilliCpu(),
+		shape:  shape{platform: l.platform, VCPUs: spec.Machine.Vcpus, MemoryMiB: spec.Machine.MemoryBytes / mib},
+		keeper: l.config.Keeper,
+	}
+}
+
+// loadDeadline allows for all of RAM to be loaded from a slow disk.
+func (s shape) loadDeadline() time.Duration {
+	return qemuDeadline + time.Duration(s.MemoryMiB)*time.Second/16
+}
+
+// memoryCap leaves QEMU about twice what it is measured to need, since passing the cap ends the VM.
+// The share of RAM is for page tables, and KVM's own.
+func (s shape) memoryCap() int64 {
+	return (s.MemoryMiB + s.MemoryMiB/128 + 128 + 2*int64(s.VCPUs)) * mib
+}
+
+func (p launchPlan) limits() confine.Limits {
+	vcpus := int64(p.shape.VCPUs)
+	limits := confine.Limits{
+		// The extra is for the threads that do the guest's I/O.
+		MilliCPU:      vcpus*1000 + 250,
+		MilliCPUShare: p.milliCPUShare,
+		MemoryBytes:   p.shape.memoryCap(),
+		Tasks:         vcpus + 128,
+	}
+	if limits.MilliCPUShare <= 0 {
+		limits.MilliCPUShare = vcpus * 1000
+	}
+	return limits
+}
+
+func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err error) {
+	r := record{versioned: currentVersion, ID: plan.id, Shape: plan.shape, Bundle: plan.bundle.Digest, Images: plan.images, Snapshot: plan.snapshot}
+	if plan.template != nil {
+		r.Template = plan.template.Digest
+	}
+	if plan.base != nil {
+		r.Base = filepath.Base(plan.base.dir)
+	}
+	if plan.disk != nil {
+		info, err := plan.disk.Stat()
+		if err != nil {
+			return nil, err
+		}
+		r.DiskBytes = info.Size()
+	}
+	if r.BootID, err = process.BootID(); err != nil {
+		return nil, err
+	}
+	if r.UID, err = confine.FreeUID(); err != nil {
+		return nil, err
+	}
+	cgroup := fmt.Sprintf("%s-%d", safeName(plan.id), r.UID)
+	r.Cgroups = l.cgroups.Dirs(cgroup)
+	if err := l.state.register(plan.dir); err != nil {
+		return nil, err
+	}
+	if err := r.write(plan.dir); err != nil {
+		return nil, err
+	}
+	jail := l.jail
+	if plan.bundle.Digest != l.bundle.Digest {
+		if jail, err = l.newJail(plan.bundle); err != nil {
+			return nil, err
+		}
+		// Its mounts may go when it is closed, so it stays open until QEMU has all its files.
+		defer jail.Close()
+	}
+	vm, err := l.spawn(ctx, jail, r, plan)
+	if err != nil {
+		return nil, err
+	}
+	// The guest stays paused until QEMU is in its cgroup, and QEMU starts up meanwhile.
+	if err = l.cgroups.Create(cgroup, plan.limits(), vm.process.PID); err == nil && plan.keeper != nil {
+		err = plan.keeper.Admit(ctx, vm.process.PID)
+	}
+	if err == nil {
+		err = vm.withMonitorFor(ctx, plan.shape.loadDeadline(), func(ctx context.Context, monitor *qmp.Client) error {
+			if plan.load != nil {
+				if err := plan.load(ctx, monitor); err != nil || plan.paused {
+					return err
+				}
+			}
+			return monitor.Execute(ctx, "cont", nil, nil)
+		})
+	}
+	if err == nil {
+		vm.record.Process = &vm.process.ID
+		err = vm.record.write(plan.dir)
+	}
+	if err != nil {
+		cleanup := errors.Join(vm.Kill(), r.release(context.WithoutCancel(ctx), l.node))
+		return nil, errors.Join(fmt.Errorf("start QEMU: %w%s", err, vm.lastWords()), cleanup)
+	}
+	return vm, nil
+}
+
+func (l *Launcher) spawn(ctx context.Context, jail *confine.Jail, r record, plan launchPlan) (_ *VM, err error) {
+	a := attachments{tap: plan.tap, disk: plan.disk, incoming: plan.load != nil, agentDialled: plan.holdPort}
+	if a.tap == nil {
+		if a.tap, err = deadEndTap(); err != nil {
+			return nil, err
+		}
+		defer a.tap.Close()
+	}
+	for _, image := range plan.images {
+		file, err := os.Open(image.Path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		a.images = append(a.images, file)
+	}
+	if plan.sharedMemory != nil {
+		a.source, a.memory = sharedMemory, plan.sharedMemory
+	} else {
+		path := os.DevNull
+		if plan.base != nil {
+			a.source, path = clonedMemory, filepath.Join(plan.base.dir, baseMemory)
+		} else if plan.template != nil {
+			a.source, path = clonedMemory, filepath.Join(plan.template.dir, templateMemory)
+		}
+		if a.memory, err = os.Open(path); err != nil {
+			return nil, err
+		}
+		defer a.memory.Close()
+	}
+	// QEMU inherits sockets that already listen, so nobody has to poll for them.
+	for name, listener := range map[string]**os.File{monitorSocket: &a.monitor, agentSocket: &a.agent, consoleSocket: &a.console} {
+		if *listener, err = listen(plan.dir, name); err != nil {
+			return nil, err
+		}
+		defer (*listener).Close()
+	}
+	var port net.Conn
+	if plan.holdPort {
+		if port, err = dial(ctx, plan.dir, agentSocket); err != nil {
+			return nil, err
+		}
+		defer func() {
+			if err != nil {
+				port.Close()
+			}
+		}()
+	}
+	console, err := openConsole(plan.dir)
+	if err != nil {
+		return nil, err
+	}
+	if a.messages, err = newMessageBuffer(); err != nil {
+		console.close()
+		return nil, err
+	}
+	program := command(r, a, diskCaps{l.config.DiskBytesPerSecond, l.config.DiskIOPS})
+	if plan.keeper != nil {
+		program.Groups = []uint32{plan.keeper.Mark()}
+	}
+	child, err := jail.Start(program)
+	if err != nil {
+		console.close()
+		a.messages.Close()
+		return nil, err
+	}
+	vm := follow(plan.dir, r, child, console, a.messages)
+	vm.settled = true
+	if plan.holdPort {
+		vm.holdPort(port)
+	}
+	for i := range plan.images {
+		vm.attached[firstImageSlot+i] = true
+	}
+	return vm, nil
+}
+
+const tapFlags = unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR
+
+// checkTap makes sure that the NIC will have the features that the template's had.
+func checkTap(tap *os.File) error {
+	request, err := unix.NewIfreq("")
+	if err == nil {
+		err = unix.IoctlIfreq(int(tap.Fd()), unix.TUNGETIFF, request)
+	}
+	if err != nil {
+		return fmt.Errorf("%s is not a tap: %w", tap.Name(), err)
+	}
+	if request.Uint16()&tapFlags != tapFlags {
+		return fmt.Errorf("the tap %s must be opened with IFF_TAP, IFF_NO_PI and IFF_VNET_HDR", request.Name())
+	}
+	return nil
+}
+
+// deadEndTap returns a tap that is alone in a network namespace.
+func deadEndTap() (tap *os.File, err error) {
+	err = confine.OnDisposableThread(func() error {
+		if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
+			return os.NewSyscallError("unshare", err)
+		}
+		request, err := unix.NewIfreq("tap")
+		if err != nil {
+			return err
+		}
+		request.SetUint16(tapFlags)
+		fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return fmt.Errorf("open /dev/net/tun: %w", err)
+		}
+		if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+			unix.Close(fd)
+			return os.NewSyscallError("TUNSETIFF", err)
+		}
+		tap = os.NewFile(uintptr(fd), "tap")
+		return nil
+	})
+	if err != nil {
+		return nil, fmt.Errorf("make a tap: %w", err)
+	}
+	return tap, nil
+}
