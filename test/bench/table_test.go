@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 	"testing"
 	"text/tabwriter"
 	"time"
@@ -33,9 +34,25 @@ type unit struct {
 }
 
 var (
-	seconds   = unit{"s", float64(time.Second)}
-	megabytes = unit{"MB", 1e6}
+	seconds            = unit{"s", float64(time.Second)}
+	milliseconds       = unit{"ms", float64(time.Millisecond)}
+	microseconds       = unit{"µs", float64(time.Microsecond)}
+	megabytes          = unit{"MB", 1e6}
+	mebibytes          = unit{"MiB", 1 << 20}
+	kilobytesPerSecond = unit{"kB/s", 1e3}
+	megabytesPerSecond = unit{"MB/s", 1e6}
+	perSecond          = unit{"/s", 1}
+	percent            = unit{"%", 0.01}
+	plainNumber        = unit{"", 1}
 )
+
+func (u unit) format(amount float64) string {
+	digits := fmt.Sprintf("%.3g", amount)
+	if amount >= 100 {
+		digits = fmt.Sprintf("%.0f", amount)
+	}
+	return strings.TrimSpace(digits + " " + u.name)
+}
 
 // A sample is the measurements of one figure.
 type sample []float64
@@ -48,20 +65,14 @@ func timings(times []time.Duration) sample {
 	return values
 }
 
-func (s sample) format(in unit) string {
-	if len(s) == 0 {
-		return "\t"
-	}
-	return fmt.Sprintf("%.3g %s\t%.3g %[2]s", median(s)/in.size, in.name, slices.Max(s)/in.size)
-}
-
 // A figure is a row of the table.
 type figure struct {
 	name            string
 	unit            unit
 	ours, reference sample
-	// atMost bounds the ratio of the medians, or without a reference our median, in the unit.
-	atMost float64
+	// At most one of these is set. It bounds the ratio of the medians, or without a reference our median, in the unit.
+	// A figure with neither has no target.
+	atMost, atLeast float64
 }
 
 func (f figure) value() float64 {
@@ -71,15 +82,44 @@ func (f figure) value() float64 {
 	return median(f.ours) / f.unit.size
 }
 
-func (f figure) String() string {
-	ratio, target := "", fmt.Sprintf("at most %g %s", f.atMost, f.unit.name)
+func (f figure) missed() bool {
+	return f.atMost > 0 && f.value() > f.atMost || f.value() < f.atLeast
+}
+
+func (f figure) target() string {
+	in := f.unit
 	if len(f.reference) > 0 {
-		ratio, target = fmt.Sprintf("%.2f", f.value()), fmt.Sprintf("at most %g", f.atMost)
+		in = plainNumber
 	}
-	if f.value() > f.atMost {
+	switch {
+	case f.atMost > 0:
+		return "at most " + in.format(f.atMost)
+	case f.atLeast > 0:
+		return "at least " + in.format(f.atLeast)
+	}
+	return ""
+}
+
+func (f figure) medianAndWorst(s sample) string {
+	if len(s) == 0 {
+		return "\t"
+	}
+	worst := slices.Max(s)
+	if f.atLeast > 0 {
+		worst = slices.Min(s)
+	}
+	return f.unit.format(median(s)/f.unit.size) + "\t" + f.unit.format(worst/f.unit.size)
+}
+
+func (f figure) String() string {
+	ratio, target := "", f.target()
+	if len(f.reference) > 0 {
+		ratio = fmt.Sprintf("%.2f", f.value())
+	}
+	if f.missed() {
 		target += ": MISSED"
 	}
-	return fmt.Sprintf("%s\t%d\t%s\t%s\t%s\t%s", f.name, len(f.ours), f.ours.format(f.unit), f.reference.format(f.unit), ratio, target)
+	return fmt.Sprintf("%s\t%d\t%s\t%s\t%s\t%s", f.name, len(f.ours), f.medianAndWorst(f.ours), f.medianAndWorst(f.reference), ratio, target)
 }
 
 // table needs no lock, since benchmarks run one at a time.
@@ -89,8 +129,8 @@ var table []figure
 func report(t *testing.T, f figure) {
 	t.Helper()
 	table = append(table, f)
-	if f.value() > f.atMost {
-		t.Errorf("%s: %.3g is over the target of %g", f.name, f.value(), f.atMost)
+	if f.missed() {
+		t.Errorf("%s: %.3g misses the target of %s", f.name, f.value(), f.target())
 	}
 }
 
