@@ -211,9 +211,12 @@ controller:
 func TestBadValuesAreNamed(t *testing.T) {
 	for values, want := range map[string]string{
 		"replicas: 3": "replicas",
-		"hostd: {settings: {allowEmulaton: true}}":          "allowEmulaton",
-		"hostd: {settings: {memory: 4GB}}":                  "memory",
-		"pool: Blue":                                        "pool",
+		"hostd: {settings: {allowEmulaton: true}}":        "allowEmulaton",
+		"hostd: {settings: {memory: 4GB}}":                "memory",
+		"hostd: {settings: {traceEndpoint: 'otel:4317'}}": "traceEndpoint",
+		"hostd: {settings: {pprofAddress: ':6060'}}":      "pprofAddress",
+		"controller: {settings: {traceSampleRatio: 10}}":  "traceSampleRatio",
+		"pool: Blue": "pool",
 		"controller: {settings: {approveServingCsr: true}}": "needs controller.settings.servingCsr",
 	} {
 		_, err := tryRender(t, values, "--set=image.registry=registry.test/vmpool")

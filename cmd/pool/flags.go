@@ -20,6 +20,8 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/enrolment"
 	"github.com/vmpool/vmpool/internal/pool/leases"
 	"github.com/vmpool/vmpool/internal/pool/pods"
+	"github.com/vmpool/vmpool/internal/profiling"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/scheduler"
 )
@@ -39,6 +41,8 @@ type flags struct {
 	snapshotQuota           resource.QuantityValue
 	logLevel                slog.Level
 	logFormat               string
+
+	traceEndpoint, traceSampleRatio, pprofAddress string
 }
 
 func (f *flags) register(set *pflag.FlagSet) {
@@ -114,6 +118,9 @@ func (f *flags) register(set *pflag.FlagSet) {
 
 	set.TextVar(&f.logLevel, "log-level", slog.LevelInfo, "least `level` that is logged: debug, info, warn or error")
 	set.StringVar(&f.logFormat, "log-format", "text", "text or json")
+	set.StringVar(&f.traceEndpoint, "trace-endpoint", "", "`URL` of an OTLP/gRPC collector for traces of pods' starts (default: no tracing)")
+	set.StringVar(&f.traceSampleRatio, "trace-sample-ratio", "1", "`share` of pods' starts that is traced, from 0 to 1")
+	set.StringVar(&f.pprofAddress, "pprof-address", "", "`IP:PORT` for /debug/pprof/, which has no authentication (default: none)")
 }
 
 // resolve turns the flags into a configuration, and reports all that is wrong with them at once.
@@ -149,6 +156,12 @@ func (f *flags) resolve(logs io.Writer) (pool.Config, error) {
 		check("cluster-dns", err)
 		c.Cluster.DNS = append(c.Cluster.DNS, server)
 	}
+	c.Tracing.Endpoint, err = tracing.ParseEndpoint(f.traceEndpoint)
+	check("trace-endpoint", err)
+	c.Tracing.SampleRatio, err = tracing.ParseSampleRatio(f.traceSampleRatio)
+	check("trace-sample-ratio", err)
+	c.PprofAddress, err = profiling.ParseAddress(f.pprofAddress)
+	check("pprof-address", err)
 	c.Snapshots.NamespaceQuota = f.snapshotQuota.Value()
 	c.Sizing = podspec.Sizing{DefaultMilliCPU: f.cpu.MilliValue(), DefaultMemoryBytes: f.memory.Value(), DefaultDiskBytes: f.disk.Value()}
 

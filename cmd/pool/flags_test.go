@@ -67,6 +67,9 @@ func TestABadSettingIsNamed(t *testing.T) {
 		"--snapshot-registry=snapshots":    "is not REGISTRY/REPOSITORY",
 		"--snapshot-registry=a.test/b:tag": "is not REGISTRY/REPOSITORY",
 		"--snapshot-registry-secret=login": "no repository",
+		"--trace-endpoint=collector:4317":  "--trace-endpoint: write the collector's",
+		"--trace-sample-ratio=10":          "--trace-sample-ratio: write a share from 0 to 1",
+		"--pprof-address=6060":             "--pprof-address: write IP:PORT",
 		"--log-format=xml":                 "--log-format",
 		"--kubeconfig=/missing":            "--kubeconfig",
 	} {

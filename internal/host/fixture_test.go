@@ -27,6 +27,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/internal/host/worker"
+	"github.com/vmpool/vmpool/internal/tracing/tracingtest"
 	"github.com/vmpool/vmpool/snapshot"
 )
 
@@ -48,6 +49,7 @@ type fixture struct {
 	registry *prometheus.Registry
 	order    records.Order
 	lease    worker.Lease
+	spans    tracingtest.Recorder
 }
 
 func withHost(t *testing.T, test func(*testing.T, *fixture)) {
@@ -59,7 +61,7 @@ func withHost(t *testing.T, test func(*testing.T, *fixture)) {
 }
 
 func newFixture(t *testing.T) *fixture {
-	f := &fixture{t: t, dir: t.TempDir(), order: records.Order{Epoch: 1}, world: &world{
+	f := &fixture{t: t, dir: t.TempDir(), order: records.Order{Epoch: 1}, spans: tracingtest.NewRecorder(), world: &world{
 		changed:     make(chan struct{}),
 		vms:         map[string]*fakeVM{},
 		boots:       map[string]int{},
@@ -116,6 +118,7 @@ func (f *fixture) start() {
 		Fabric:          f.process,
 		StateFilesystem: func() (*podv1.FilesystemUsage, error) { return &podv1.FilesystemUsage{}, nil },
 		Registerer:      f.registry,
+		Tracer:          f.spans.Tracer,
 	})
 	require.NoError(f.t, err)
 	f.process.stopServing = f.process.serve(f.host)

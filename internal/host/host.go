@@ -21,6 +21,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/internal/host/worker"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 // settleTimeout bounds how long one VM that is hard to reattach to delays the host's start.
@@ -41,6 +42,8 @@ type Config struct {
 	// Caller returns the name of the host that a call comes from.
 	Caller     func(context.Context) (string, error)
 	Registerer prometheus.Registerer
+	// Tracer is nil while tracing is off.
+	Tracer *tracing.Tracer
 }
 
 // Host implements hostv1.HostServer.

@@ -15,6 +15,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/worker"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 var errTooOld = status.Error(codes.Aborted, "the order is too old to add anything to the host; give it again")
@@ -83,7 +84,7 @@ func (h *Host) EnsurePod(ctx context.Context, request *hostv1.EnsurePodRequest) 
 			report  *hostv1.PodReport
 		)
 		err := h.obey(desired.Order, uid, func() (err error) {
-			leaving, err = h.ensure(uid, desired, unknown)
+			leaving, err = h.ensure(ctx, uid, desired, unknown)
 			report = h.feed.Report(uid)
 			return err
 		})
@@ -101,7 +102,7 @@ func (h *Host) EnsurePod(ctx context.Context, request *hostv1.EnsurePodRequest) 
 
 // ensure returns an earlier placement of the pod if that has to go first. An order with an unknown
 // part is refused, unless it stops the pod.
-func (h *Host) ensure(uid string, desired records.Desired, unknown error) (leaving *pod, err error) {
+func (h *Host) ensure(ctx context.Context, uid string, desired records.Desired, unknown error) (leaving *pod, err error) {
 	if desired.Generation == 0 {
 		return nil, invalid(errors.New("generation: placements count from one"))
 	}
@@ -120,7 +121,7 @@ func (h *Host) ensure(uid string, desired records.Desired, unknown error) (leavi
 		return nil, unknown
 	}
 	if p == nil {
-		return nil, h.admit(uid, desired)
+		return nil, h.admit(ctx, uid, desired)
 	}
 	if p.damage != nil {
 		return nil, status.Error(codes.DataLoss, p.damage.Error())
@@ -170,7 +171,23 @@ func (h *Host) isGone(uid string) bool {
 
 func (h *Host) isFreed(uid string) bool { return worker.IsFinal(h.feed.Report(uid).GetVmState()) }
 
-func (h *Host) admit(uid string, desired records.Desired) error {
+// beginTrace returns nil for a pod that does not start here: one that moves in, or is stopped already.
+func (h *Host) beginTrace(ctx context.Context, desired records.Desired) *tracing.Span {
+	pod := desired.Pod.Message
+	if desired.Incoming != nil || pod.Stop != nil {
+		return nil
+	}
+	return h.config.Tracer.Continue(ctx, "start on host").WithPod(pod.Namespace, pod.Name, pod.Uid)
+}
+
+func (h *Host) admit(ctx context.Context, uid string, desired records.Desired) (err error) {
+	trace := h.beginTrace(ctx, desired)
+	admission := trace.Step("admit")
+	defer func() {
+		if admission.End(err); err != nil {
+			trace.End(err)
+		}
+	}()
 	if h.fence.predatesFloor(desired.Order) || h.fence.predatesWatch(desired.Order) {
 		return errTooOld
 	}
@@ -204,7 +221,7 @@ func (h *Host) admit(uid string, desired records.Desired) error {
 		return errors.Join(err, h.records.DeletePod(uid))
 	}
 	h.logger.Info("pod admitted", "pod", pod.Namespace+"/"+pod.Name, "uid", uid, "generation", desired.Generation)
-	h.run(uid, worker.New(h.config.Workers, observer{h}, desired))
+	h.run(uid, worker.New(h.config.Workers, observer{h}, desired, trace))
 	return nil
 }
 

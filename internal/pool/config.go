@@ -24,6 +24,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/moves"
 	"github.com/vmpool/vmpool/internal/pool/pods"
 	"github.com/vmpool/vmpool/internal/pool/snapshots"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/kubelet/translate"
 	"github.com/vmpool/vmpool/scheduler"
@@ -77,6 +78,10 @@ type Config struct {
 	WebhookService string
 
 	HostCertificateLifetime, JoinTokenLifetime time.Duration
+
+	Tracing tracing.Settings
+	// PprofAddress is not valid while profiles are off.
+	PprofAddress netip.AddrPort
 
 	Logger *slog.Logger
 }

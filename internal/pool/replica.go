@@ -31,6 +31,8 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/podcache"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts"
 	"github.com/vmpool/vmpool/internal/pool/vmsnapshots"
+	"github.com/vmpool/vmpool/internal/profiling"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/internal/version"
 	"github.com/vmpool/vmpool/kubelet/node"
 	"github.com/vmpool/vmpool/membership"
@@ -44,6 +46,7 @@ type replica struct {
 	registry *prometheus.Registry
 	metrics  replicaMetrics
 	recorder record.EventRecorder
+	tracer   *tracing.Tracer
 	keys     *enrolment.Keys
 	node     *node.Keeper
 	hosts    *vmhosts.Informer
@@ -74,6 +77,17 @@ func Run(ctx context.Context, config Config) error {
 		return err
 	}
 	defer stopEvents()
+	stopProfiles, err := profiling.Serve(r.PprofAddress, r.Logger)
+	if err != nil {
+		return err
+	}
+	defer stopProfiles()
+	tracer, stopTracing, err := tracing.Open(r.Tracing, tracing.Process{Service: "vmpool-controller", Instance: r.name, Pool: r.Pool}, r.Logger)
+	if err != nil {
+		return err
+	}
+	defer stopTracing()
+	r.tracer = tracer
 
 	r.Logger.Info("Starting", "pool", r.Pool, "version", version.Version, "address", r.Address)
 	group, running := errgroup.WithContext(ctx)

@@ -74,7 +74,7 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 		Copies: copyKeeper, Snapshots: catalog, Shared: r.sharedSources(books), SetAsleep: r.node.SetAsleep,
 		Moves: board, Grant: r.keys.Grant,
 		Policies: r.network, Sizing: r.Sizing, Requester: r.requester(), KeepRoomAfter: r.KeepRoomAfter, SetWaiting: r.node.SetWaiting, OrphanPolicy: r.OrphanPolicy,
-		Recorder: recorder, Logger: r.Logger, Registerer: registry,
+		Recorder: recorder, Logger: r.Logger, Registerer: registry, Tracer: r.tracer,
 	})
 	hostKeeper := hosts.New(hosts.Config{
 		Client: r.clients.work, Hosts: r.clients.hosts, Informer: r.hosts, Nodes: r.nodes, Pods: r.pods,

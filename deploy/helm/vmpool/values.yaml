@@ -139,6 +139,13 @@ controller:
     logLevel: info
     # text or json.
     logFormat: text
+    # An OTLP/gRPC collector for traces of pods' starts, as http://HOST:PORT or https://HOST:PORT.
+    # Empty means no tracing. Give hostd one too.
+    traceEndpoint: ""
+    # The share of starts that is traced, from 0 to 1. Hosts follow the leader's choice.
+    traceSampleRatio: 1
+    # Serves /debug/pprof/ without authentication, so keep it on loopback, such as 127.0.0.1:6060.
+    pprofAddress: ""
 
     # Logs and exec, from the API server.
     kubeletPort: 10250
@@ -278,6 +285,12 @@ hostd:
     logRate: 4Mi
     # hostd's own logging: debug, info, warn or error.
     logLevel: info
+    # An OTLP/gRPC collector for the hosts' part of the traces. Empty means no tracing.
+    traceEndpoint: ""
+    # The share of starts that is traced while the controllers have no traceEndpoint.
+    traceSampleRatio: 1
+    # Serves /debug/pprof/ on the node, without authentication. Keep it on loopback, such as 127.0.0.1:6061.
+    pprofAddress: ""
 
     # Where to join, as HOST:PORT. Empty means the controllers' Service, by the cluster's DNS.
     controllers: []

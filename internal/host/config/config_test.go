@@ -58,6 +58,8 @@ func TestDefaults(t *testing.T) {
 	assert.Equal(t, "default", s.Pool)
 	assert.Equal(t, "/var/log/containers", s.Logs.LinkDir)
 	assert.False(t, s.VMs.AllowEmulation)
+	assert.Empty(t, s.Tracing.Endpoint)
+	assert.False(t, s.PprofAddress.IsValid())
 	assert.NotEmpty(t, s.Network.BlockedRanges)
 }
 
@@ -95,6 +97,9 @@ func TestAMistakeNamesItsLineAndTheFix(t *testing.T) {
 		"cpu: 1\n---\ncpu: 2":            "line 3: a second document",
 		"name: Not_A_Name":               "line 1: name",
 		"address: ::1":                   "IPv4",
+		"trace-endpoint: collector:4317": "http://HOST:PORT",
+		"trace-sample-ratio: 50%":        "write a share from 0 to 1",
+		"pprof-address: localhost":       "write IP:PORT",
 		"api-port: 7947":                 "must differ",
 		"keeper-port: 7443":              "must differ",
 		"image-gc-low-percent: 90":       "may not be above",

@@ -20,7 +20,9 @@ import (
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/internal/image"
 	"github.com/vmpool/vmpool/internal/network"
+	"github.com/vmpool/vmpool/internal/profiling"
 	"github.com/vmpool/vmpool/internal/qemu"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 // Settings is all that an operator can set.
@@ -41,6 +43,9 @@ type Settings struct {
 	LogLevel          slog.Level
 	Capacity          capacity.Policy
 	Snapshots         snapshots.Limits
+	Tracing           tracing.Settings
+	// PprofAddress is not valid while profiles are off.
+	PprofAddress netip.AddrPort
 
 	// These lack what only the running daemon has, such as its logger.
 	VMs     qemu.Config
@@ -91,6 +96,9 @@ func New() *Settings {
 	define(f, &s.CAFingerprint, "ca-fingerprint", "fingerprint", "", parseText, "fingerprint of the pool's CA, needed only to join")
 	define(f, &s.StateDir, "state-dir", "dir", "/var/lib/vmpool", parsePath, "where records, keys, images and VMs' disks are kept")
 	define(f, &s.LogLevel, "log-level", "level", "info", parseLevel, "hostd's own logging: debug, info, warn or error")
+	define(f, &s.Tracing.Endpoint, "trace-endpoint", "url", "", tracing.ParseEndpoint, "an OTLP/gRPC collector for traces of pods' starts (default: no tracing)")
+	define(f, &s.Tracing.SampleRatio, "trace-sample-ratio", "share", "1", tracing.ParseSampleRatio, "share of pods' starts that is traced while the leader does not trace, from 0 to 1")
+	define(f, &s.PprofAddress, "pprof-address", "ip:port", "", profiling.ParseAddress, "where to serve /debug/pprof/, which has no authentication (default: nowhere)")
 
 	s.defineCapacity()
 	s.defineVMs()

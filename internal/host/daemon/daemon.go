@@ -31,6 +31,8 @@ import (
 	"github.com/vmpool/vmpool/internal/host/worker"
 	"github.com/vmpool/vmpool/internal/image"
 	"github.com/vmpool/vmpool/internal/network"
+	"github.com/vmpool/vmpool/internal/profiling"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/internal/version"
 	"github.com/vmpool/vmpool/membership"
 )
@@ -46,6 +48,7 @@ type daemon struct {
 	settings  *config.Settings
 	logger    *slog.Logger
 	registry  *prometheus.Registry
+	tracer    *tracing.Tracer
 	address   netip.Addr
 	offer     capacity.Offer
 	diskBytes int64
@@ -110,6 +113,17 @@ func (d *daemon) run(ctx context.Context) (err error) {
 		return err
 	}
 	defer serveHealth(health, &d.ready, d.registry, d.logger)()
+	stopProfiles, err := profiling.Serve(d.settings.PprofAddress, d.logger)
+	if err != nil {
+		return err
+	}
+	defer stopProfiles()
+	tracer, stopTracing, err := tracing.Open(d.settings.Tracing, tracing.Process{Service: "vmpool-hostd", Instance: d.settings.Name, Pool: d.settings.Pool}, d.logger)
+	if err != nil {
+		return err
+	}
+	defer stopTracing()
+	d.tracer = tracer
 	d.logger.Info("starting", "version", version.Version, "pool", d.settings.Pool, "name", d.settings.Name, "address", d.address)
 	if d.settings.SharesLogDirWithKubelet() {
 		d.logger.Warn("this node's kubelet deletes the logs of pods that it does not know; set log-dir to another directory", "log-dir", d.settings.Logs.Dir)
@@ -214,6 +228,7 @@ func (d *daemon) startHost() (err error) {
 		Caller:          d.caller,
 		StateFilesystem: d.stateFilesystem,
 		Registerer:      d.registry,
+		Tracer:          d.tracer,
 	})
 	if err != nil {
 		return err

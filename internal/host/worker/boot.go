@@ -191,7 +191,10 @@ func (w *Worker) boot(ctx context.Context) (VM, error) {
 		}
 	}, func(ctx context.Context) (VM, error) {
 		return w.withTap(func(tap *os.File) (VM, error) {
-			return w.env.Machines.Start(ctx, w.uid, w.pod().Machine, tap, w.Desired().Shared)
+			step := w.trace.Step("start VM")
+			vm, err := w.env.Machines.Start(ctx, w.uid, w.pod().Machine, tap, w.Desired().Shared)
+			step.End(err)
+			return vm, err
 		})
 	})
 }
@@ -226,7 +229,9 @@ func (w *Worker) launch(ctx context.Context, meanwhile func(*podv1.Pod), start f
 }
 
 func (w *Worker) withTap(start func(tap *os.File) (VM, error)) (VM, error) {
+	step := w.trace.Step("plug network")
 	tap, err := w.env.Network.Plug(w.address, w.pod().Network.Policy)
+	step.End(err)
 	if err != nil {
 		return nil, fmt.Errorf("connect it to the network: %w", err)
 	}

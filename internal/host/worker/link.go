@@ -145,8 +145,8 @@ func (l *link) greet(ctx context.Context) (guest Guest, answered bool, err error
 	}
 	if l.frozen {
 		err = l.thaw(ctx, guest)
-	} else if err = withTimeout(ctx, func(ctx context.Context) error { return guest.Prepare(ctx, l.preparation()) }); err != nil {
-		err = fmt.Errorf("prepare: %w", err)
+	} else {
+		err = l.prepare(ctx, guest)
 	}
 	if err != nil {
 		_ = guest.Close()
@@ -155,8 +155,20 @@ func (l *link) greet(ctx context.Context) (guest Guest, answered bool, err error
 	return guest, true, nil
 }
 
+// prepare needs the turn.
+func (l *link) prepare(ctx context.Context, guest Guest) error {
+	step := l.worker.trace.Step("prepare guest")
+	err := withTimeout(ctx, func(ctx context.Context) error { return guest.Prepare(ctx, l.preparation()) })
+	if step.End(err); err != nil {
+		return fmt.Errorf("prepare: %w", err)
+	}
+	return nil
+}
+
 // connect needs the turn.
 func (l *link) connect(ctx context.Context) (guest Guest, err error) {
+	step := l.worker.trace.Step("connect guest")
+	defer func() { step.End(err) }()
 	l.resume(ctx)
 	if err := withTimeout(ctx, func(ctx context.Context) (err error) {
 		guest, err = l.vm.Connect(ctx)
@@ -269,7 +281,10 @@ func (l *link) keepSynced(ctx context.Context, guest Guest, sent *guestv1.Sync, 
 			err := l.call(ctx, guest, func(ctx context.Context) error {
 				// The turn may have been long in coming.
 				desired = l.newest()
-				return guest.Sync(ctx, desired)
+				step := l.worker.trace.Step("sync guest")
+				err := guest.Sync(ctx, desired)
+				step.End(err)
+				return err
 			})
 			if _, refused := errors.AsType[*guestlink.Error](err); refused && !errors.Is(err, errNotThawed) {
 				if l.worker.eventLimit.Allow() {

@@ -11,6 +11,7 @@ import (
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/internal/host/records"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 const (
@@ -159,10 +160,12 @@ func (p *pull) run(ctx context.Context, w *Worker, container string, run uint32)
 
 func (p *pull) attempt(ctx context.Context, w *Worker, container string, run uint32) error {
 	reference, began, asked := p.image.Reference, time.Now(), false
+	step := w.trace.Step("pull image").With(tracing.Container, container)
 	pulled, err := w.env.Images.Pull(ctx, w.uid, p.image, w.Desired().Shared, func() {
 		asked = true
 		w.puller.turns.inform("Pulling", container, "Pulling image %q", reference)
 	})
+	step.End(err)
 	if err != nil {
 		return err
 	}

@@ -24,6 +24,8 @@ func (w *Worker) restore(ctx context.Context) (*supervisor, error) {
 	began := time.Now()
 	var pod loaded
 	vm, err := w.launch(ctx, func(*podv1.Pod) {}, func(ctx context.Context) (vm VM, err error) {
+		step := w.trace.Step("restore VM")
+		defer func() { step.End(err) }()
 		err = w.env.Snapshots.Use(ctx, w.Desired().Restore.Manifest, w.restoreSource, func(contents *snapshots.Contents) (err error) {
 			if pod, err = w.load(ctx, contents); err != nil {
 				return err

@@ -51,6 +51,7 @@ func (l *link) resume(ctx context.Context) {
 
 // thaw needs the turn.
 func (l *link) thaw(ctx context.Context, guest Guest) error {
+	step := l.worker.trace.Step("thaw guest")
 	err := withTimeout(ctx, func(ctx context.Context) error {
 		// Without a description, a fork would run on as the pod that it was saved from.
 		select {
@@ -60,6 +61,7 @@ func (l *link) thaw(ctx context.Context, guest Guest) error {
 			return ctx.Err()
 		}
 	})
+	step.End(err)
 	if err == nil {
 		l.frozen, l.neverThawed = false, false
 		return nil

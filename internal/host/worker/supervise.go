@@ -349,7 +349,9 @@ func (s *supervisor) attach(ctx context.Context, path, filesystem string) (*gues
 	}
 	ctx, cancel := context.WithTimeout(ctx, attachTimeout)
 	defer cancel()
+	step := s.trace.Step("attach image")
 	disk, err := s.vm.AttachDisk(ctx, path, filesystem)
+	step.End(err)
 	if err == nil {
 		s.disks[path] = disk
 	}

@@ -22,6 +22,7 @@ import (
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/records"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/snapshot"
 )
 
@@ -35,6 +36,8 @@ type Worker struct {
 	logs     *podlog.Pod
 	// inherited says that an earlier hostd admitted the pod.
 	inherited bool
+	// trace is the span of the pod's start. It is nil if that is not traced.
+	trace *tracing.Span
 
 	// The limits belong to the pod, so that a guest gains nothing by crashing or reconnecting.
 	logLimit, statusLimit, eventLimit, repullLimit *rate.Limiter
@@ -87,10 +90,11 @@ type Worker struct {
 	departure departure
 }
 
-// New returns the worker of a pod that has just been admitted, and reports it.
-func New(env *Environment, observer Observer, desired records.Desired) *Worker {
+// New returns the worker of a pod that has just been admitted, and reports it. The worker ends the
+// trace, which may be nil.
+func New(env *Environment, observer Observer, desired records.Desired, trace *tracing.Span) *Worker {
 	w := newWorker(env, observer, desired, records.Progress{})
-	w.confirmed = true
+	w.confirmed, w.trace = true, trace
 	w.publish(w.firstState())
 	return w
 }
@@ -220,6 +224,7 @@ func (w *Worker) Settled() <-chan struct{} { return w.settled }
 // Run returns nil once the pod has been removed. When ctx ends first, it leaves the VM running.
 func (w *Worker) Run(ctx context.Context) error {
 	defer w.logs.Close()
+	defer w.abandonTrace()
 	if w.removal.Err() == nil {
 		living, cancel := context.WithCancel(ctx)
 		defer cancel()
@@ -342,6 +347,7 @@ func (w *Worker) publish(state hostv1.VMState) {
 	if state != hostv1.VMState_VM_STATE_GONE {
 		w.published = withoutEnd(w.status)
 	}
+	w.settleTrace()
 	w.announce()
 }
 

@@ -35,6 +35,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/pooltest"
 	"github.com/vmpool/vmpool/internal/pool/sessions"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts/vmhoststest"
+	"github.com/vmpool/vmpool/internal/tracing/tracingtest"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/kubelet/resolver"
 	"github.com/vmpool/vmpool/scheduler"
@@ -53,6 +54,7 @@ type fixture struct {
 	podRange string
 	orphans  OrphanPolicy
 	store    *fakeStore
+	spans    tracingtest.Recorder
 	asleep   atomic.Pointer[podv1.Resources]
 
 	epoch      uint64
@@ -65,6 +67,7 @@ func newFixture(t *testing.T, room map[string]int64) *fixture {
 	f := &fixture{
 		T: t, kube: pooltest.NewKube(), hosts: map[string]*pooltest.Host{}, clients: map[string]*hostclient.Client{},
 		recorder: record.NewFakeRecorder(10_000), podRange: "10.0.0.0/16", orphans: AlertOnOrphans, store: newFakeStore(),
+		spans: tracingtest.NewRecorder(),
 	}
 	for name, pods := range room {
 		f.hosts[name] = pooltest.NewHost(pods)
@@ -111,6 +114,7 @@ func (f *fixture) lead() *fixture {
 		},
 		Requester: fit.Requester{Sizing: podspec.DefaultSizing()}, SetWaiting: f.waiting.Store,
 		Sizing: podspec.DefaultSizing(), OrphanPolicy: f.orphans, Recorder: f.recorder, Logger: log, Registerer: prometheus.NewRegistry(),
+		Tracer: f.spans.Tracer,
 	})
 	specs := map[string]ledger.HostSpec{}
 	for name := range f.hosts {

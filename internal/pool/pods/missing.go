@@ -15,6 +15,7 @@ import (
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/moves"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 // OrphanPolicy says what becomes of a VM whose pod is missing but was not seen to be deleted, as
@@ -43,6 +44,7 @@ func (r *Reconciler) reconcileMissing(ctx context.Context, uid types.UID, m *mem
 	r.waitlist.remove(uid)
 	r.resolver.Forget(uid)
 	m.written = nil
+	m.finishTrace(tracing.Withdrawn)
 	r.Ledger.ReleaseMove(uid)
 	r.Moves.Wanted(uid, "")
 	r.Moves.Report(uid, moves.Status{})

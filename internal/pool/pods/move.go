@@ -260,7 +260,7 @@ func (p *pass) offerMove(description *podv1.Pod) error {
 	source := &snapshotv1.Source{Subject: subject, Grant: grant, Peers: []*snapshotv1.PeerAddress{p.Ledger.Host(p.move.From).Peer()}}
 	return p.Orders.EnsurePod(p.move.To, &hostv1.EnsurePodRequest{
 		Generation: p.move.Generation, Pod: description, Incoming: &hostv1.Incoming{Source: source, Generation: p.placed.Generation},
-	})
+	}, nil)
 }
 
 // moveRefused has the move cancelled if the error is a definite no, and returns any other.

@@ -80,6 +80,8 @@ func (p *pass) advance(ctx context.Context) error {
 	next := decide(p.situation)
 	p.reportMove(next)
 	p.reportSilence(next)
+	p.beginTrace(next)
+	defer p.settleTrace()
 	return p.take(ctx, next)
 }
 

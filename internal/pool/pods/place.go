@@ -12,6 +12,7 @@ import (
 
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/placement"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/kubelet/podstatus"
 	"github.com/vmpool/vmpool/kubelet/translate"
@@ -61,7 +62,9 @@ func (p *pass) place(ctx context.Context) error {
 	if from != nil {
 		request.Platform, request.Holders = scheduler.PlatformOf(from.Origin.GetPlatform()), from.Holders
 	}
+	placing := p.memo.trace.Step("place")
 	chosen, err := p.waitlist.reserve(p.pod, request)
+	placing.With(tracing.Host, chosen.Host).End(err)
 	if _, full := errors.AsType[*ledger.RangeFull](err); full {
 		return p.hold(ctx, reasonRangeFull, err.Error())
 	} else if err != nil {

@@ -29,6 +29,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/sessions"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts"
 	"github.com/vmpool/vmpool/internal/pool/work"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/kubelet/translate"
 	"github.com/vmpool/vmpool/scheduler"
@@ -46,7 +47,8 @@ const (
 
 // Orders sends orders to hosts, and puts their replies into the ledger.
 type Orders interface {
-	EnsurePod(host string, request *hostv1.EnsurePodRequest) error
+	// EnsurePod makes the order a step of the trace, which may be nil.
+	EnsurePod(host string, request *hostv1.EnsurePodRequest, trace *tracing.Span) error
 	RemovePod(host string, uid types.UID, generation uint64) error
 	// Routed reports whether every host but the one to ignore sends the address to the given host.
 	Routed(address netip.Addr, to, ignore string) bool
@@ -94,6 +96,8 @@ type Config struct {
 	Recorder      record.EventRecorder
 	Logger        *slog.Logger
 	Registerer    prometheus.Registerer
+	// Tracer is nil while tracing is off.
+	Tracer *tracing.Tracer
 }
 
 // Reconciler lasts for one term.
@@ -127,6 +131,8 @@ type memo struct {
 	inherited string
 	resendAt  time.Time
 	placedAt  time.Time
+	// trace is nil unless the pod is starting and tracing is on.
+	trace *tracing.Span
 	// refused is the last generation that a host has refused for good.
 	refused uint64
 	// shunned says until when not to try each host that has refused the pod.
@@ -209,6 +215,7 @@ func newReconciler(config Config, queue work.Queue[types.UID], patchStatus statu
 // Run reconciles until ctx ends.
 func (r *Reconciler) Run(ctx context.Context) error {
 	defer r.queue.ShutDown()
+	defer r.interruptTraces()
 	stop, err := r.Pods.OnChange(r.queue.Add)
 	if err != nil {
 		return err

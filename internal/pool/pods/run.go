@@ -165,6 +165,7 @@ func (p *pass) overdue() bool {
 }
 
 func (p *pass) describe(ctx context.Context) translate.Result {
+	defer p.memo.trace.Step("describe").End(nil)
 	result := p.resolver.Resolve(ctx, p.pod, translate.Placement{
 		Machine: p.machine(), PodIP: p.placed.Address.String(), HostIP: p.hostIP,
 	})
@@ -195,7 +196,7 @@ func (p *pass) send(ctx context.Context, request *hostv1.EnsurePodRequest) error
 		}
 	}
 	request.Generation, p.memo.save.suspended = p.placed.Generation, ""
-	err := p.Orders.EnsurePod(p.placed.Host, request)
+	err := p.Orders.EnsurePod(p.placed.Host, request, p.memo.trace)
 	if err == nil {
 		p.memo.sent, p.memo.save.suspended = digest(request.GetPod()), request.GetSuspend().GetName().GetId()
 		return nil

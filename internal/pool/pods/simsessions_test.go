@@ -15,6 +15,7 @@ import (
 	"github.com/vmpool/vmpool/hostclient"
 	"github.com/vmpool/vmpool/internal/pool/copies"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
+	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/translate"
 )
 
@@ -109,7 +110,7 @@ func (t *term) order(host string, obey func(*simHost, simOrder) error) (*simSess
 	return s, err
 }
 
-func (t *term) EnsurePod(host string, request *hostv1.EnsurePodRequest) error {
+func (t *term) EnsurePod(host string, request *hostv1.EnsurePodRequest, _ *tracing.Span) error {
 	var reply *hostv1.EnsurePodResponse
 	s, err := t.order(host, func(h *simHost, order simOrder) error {
 		vm, err := h.ensure(order, request)

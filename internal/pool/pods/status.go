@@ -77,10 +77,14 @@ func (p *pass) write(ctx context.Context, status corev1.PodStatus) error {
 		}
 		options.Annotations[api.AnnotationBuild] = build
 	}
+	writing := p.memo.trace.Step("write status")
 	written, err := p.patchStatus(ctx, p.pod, status, options)
-	switch {
-	case err == nil && written == nil:
+	if err == nil && written == nil {
+		// Nothing was sent, so the step is left out of the trace.
 		return nil
+	}
+	writing.End(err)
+	switch {
 	case err == nil:
 		p.metrics.statusWrites.WithLabelValues("ok").Inc()
 	case apierrors.IsConflict(err) || apierrors.IsNotFound(err):

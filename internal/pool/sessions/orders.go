@@ -11,16 +11,19 @@ import (
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	"github.com/vmpool/vmpool/hostclient"
 	"github.com/vmpool/vmpool/internal/pool/election"
+	"github.com/vmpool/vmpool/internal/tracing"
 )
 
 // ErrBusy means that an order was not sent, because the host has too many to answer.
 var ErrBusy = errors.New("the host has too many open orders")
 
 // EnsurePod sets the request's order and sends it. The reply is in the ledger when it returns.
-func (m *Manager) EnsurePod(host string, request *hostv1.EnsurePodRequest) error {
+func (m *Manager) EnsurePod(host string, request *hostv1.EnsurePodRequest, trace *tracing.Span) error {
 	return m.orderPod(host, "EnsurePod", func(s *session, order *hostv1.Order) error {
 		request.Order = order
-		reply, err := s.client.EnsurePod(s.ctx, request)
+		ctx, call := trace.Call(s.ctx, "EnsurePod")
+		reply, err := s.client.EnsurePod(ctx, request)
+		call.With(tracing.Host, host).With(tracing.Result, resultOf(err)).End(err)
 		if err == nil {
 			s.ledger.Admitted(reply)
 		}
@@ -69,13 +72,20 @@ func (m *Manager) order(s *session, call string, send func(*session, *hostv1.Ord
 	}
 	start := time.Now()
 	err := send(s, &hostv1.Order{Epoch: m.config.Epoch, Sequence: m.sequence.Add(1)})
-	result := "ok"
 	if refusal := hostclient.RefusalOf(err); refusal != nil {
 		s.ledger.Refused(refusal)
-		result = strings.ToLower(strings.TrimPrefix(refusal.GetReason().String(), "REASON_"))
-	} else if err != nil {
-		result = "unknown"
 	}
-	m.orders.WithLabelValues(call, result).Observe(time.Since(start).Seconds())
+	m.orders.WithLabelValues(call, resultOf(err)).Observe(time.Since(start).Seconds())
 	return m.checkEpoch(s.host, err)
+}
+
+// resultOf names the outcome of an order, for metrics and traces.
+func resultOf(err error) string {
+	if err == nil {
+		return "ok"
+	}
+	if refusal := hostclient.RefusalOf(err); refusal != nil {
+		return strings.ToLower(strings.TrimPrefix(refusal.GetReason().String(), "REASON_"))
+	}
+	return "unknown"
 }

@@ -48,9 +48,9 @@ func TestAHostIsFencedRoutedAndGivenNumberedOrders(t *testing.T) {
 	assert.EqualValues(t, epoch, host.State().Epoch)
 	assert.EqualValues(t, 7, host.State().Routes.GetVni())
 
-	require.NoError(t, m.EnsurePod("a", &hostv1.EnsurePodRequest{Generation: 1, Pod: &podv1.Pod{Uid: "p"}}))
+	require.NoError(t, m.EnsurePod("a", &hostv1.EnsurePodRequest{Generation: 1, Pod: &podv1.Pod{Uid: "p"}}, nil))
 	assert.Contains(t, books.Pod("p", "a").Reports, "a")
-	require.NoError(t, m.EnsurePod("a", &hostv1.EnsurePodRequest{Generation: 1, Pod: &podv1.Pod{Uid: "p"}}))
+	require.NoError(t, m.EnsurePod("a", &hostv1.EnsurePodRequest{Generation: 1, Pod: &podv1.Pod{Uid: "p"}}, nil))
 	orders := host.State().Ensured
 	assert.EqualValues(t, epoch, orders[1].GetOrder().GetEpoch())
 	assert.Greater(t, orders[1].GetOrder().GetSequence(), orders[0].GetOrder().GetSequence())
