@@ -83,11 +83,16 @@ func (k Keep) against(pod *Pod) Resources {
 	return k.Resources
 }
 
+// SetPods replaces the host's pods.
+func (h *Host) SetPods(pods []*Pod) {
+	h.Pods, h.Ruleless = pods, !slices.ContainsFunc(pods, func(pod *Pod) bool { return !pod.Rules.IsZero() })
+}
+
 // With returns the host as it would be with the pod on it.
 func (h Host) With(request Request) Host {
 	h.Used = h.Used.Add(request.Resources)
 	if request.Pod != nil {
-		h.Pods = append(slices.Clip(h.Pods), request.Pod)
+		h.SetPods(append(slices.Clip(h.Pods), request.Pod))
 		if h.Kept.For != nil && h.Kept.For.UID == request.Pod.UID {
 			h.Kept = Keep{}
 		}

@@ -43,7 +43,10 @@ type Host struct {
 	Images map[string]bool
 	// Pods are those that are on the host or reserved there.
 	Pods []*Pod
-	Kept Keep
+	// Ruleless promises that none of Pods has rules, so that placing a pod without any need not look at
+	// them. SetPods keeps it true to them.
+	Ruleless bool
+	Kept     Keep
 }
 
 // Request is what a pod needs of a host.
@@ -74,14 +77,13 @@ func Place(hosts []Host, request Request, policy Policy) (string, error) {
 	t := survey(hosts, &request)
 	for i := range hosts {
 		host := &hosts[i]
-		if misfit(host, &request, t) != "" {
-			continue
-		}
 		next := candidate{
 			host: host, preference: t.preference(host),
-			holds: slices.Contains(request.Holders, host.Name), score: score(host, request.Resources, policy),
+			holds: slices.Contains(request.Holders, host.Name), score: score(host, &request.Resources, policy == Pack),
 		}
-		if best.host == nil || next.beats(best, request.Images) {
+		// Few hosts beat the best so far, and rating one costs less than checking it.
+		if (best.host == nil || next.beats(&best, request.Images)) && misfit(host, &request, t) == "" {
+			next.cached = cached(host, request.Images)
 			best = next
 		}
 	}
@@ -155,9 +157,11 @@ type candidate struct {
 	preference int64
 	holds      bool
 	score      float64
+	// cached counts the request's images that the host has. It is set only for the best so far.
+	cached int
 }
 
-func (c candidate) beats(other candidate, images []string) bool {
+func (c *candidate) beats(other *candidate, images []string) bool {
 	if c.preference != other.preference {
 		return c.preference > other.preference
 	}
@@ -167,17 +171,16 @@ func (c candidate) beats(other candidate, images []string) bool {
 	if c.score != other.score {
 		return c.score > other.score
 	}
-	if mine, theirs := cached(c.host, images), cached(other.host, images); mine != theirs {
-		return mine > theirs
+	if c.host.Name < other.host.Name {
+		return cached(c.host, images) >= other.cached
 	}
-	return c.host.Name < other.host.Name
+	return other.cached < len(images) && cached(c.host, images) > other.cached
 }
 
 // score rates how full the host would be with the pod on it. Higher is better.
-func score(host *Host, need Resources, policy Policy) float64 {
-	used := host.Used.Add(need)
-	fullness := share(used.MilliCPU, host.Offered.MilliCPU) + share(used.MemoryBytes, host.Offered.MemoryBytes)
-	if policy == Pack {
+func score(host *Host, need *Resources, pack bool) float64 {
+	fullness := share(host.Used.MilliCPU+need.MilliCPU, host.Offered.MilliCPU) + share(host.Used.MemoryBytes+need.MemoryBytes, host.Offered.MemoryBytes)
+	if pack {
 		return fullness
 	}
 	return -fullness

@@ -97,10 +97,12 @@ func TestPlacementFitsAndIgnoresHostOrder(t *testing.T) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		hosts := emptyHosts(1 + random.IntN(6))
 		request := Request{Resources: Resources{MilliCPU: 1000 * random.Int64N(4), MemoryBytes: gib * random.Int64N(4), Pods: 1}}
+		request.Images = []string{"redis", "nginx"}
 		var fitting []string
 		for i := range hosts {
 			host := &hosts[i]
 			host.Used = Resources{MilliCPU: 1000 * random.Int64N(5), MemoryBytes: gib * random.Int64N(5)}
+			host.Images = map[string]bool{"redis": random.IntN(2) == 0, "nginx": random.IntN(2) == 0}
 			host.Cordoned = random.IntN(5) == 0
 			if after := host.Used.Add(request.Resources); !host.Cordoned && after.MilliCPU <= 4000 && after.MemoryBytes <= 4*gib {
 				fitting = append(fitting, host.Name)

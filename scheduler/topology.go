@@ -54,13 +54,17 @@ func survey(hosts []Host, request *Request) *topology {
 	t.barred, t.unsure, t.joined, t.liking = map[domain]bool{}, map[string]bool{}, map[domain]bool{}, map[domain]int64{}
 	var own *Host
 	var joinable []*Host
+	ruleless := t.rules.IsZero()
 	for i := range hosts {
 		host := &hosts[i]
+		if ruleless && host.Ruleless {
+			continue
+		}
 		for _, other := range host.Pods {
 			switch {
 			case other.UID == pod.UID:
 				own = host
-			case !t.rules.IsZero() || !other.Rules.IsZero():
+			case !ruleless || !other.Rules.IsZero():
 				t.note(host, pod, other)
 				t.note(host, other, pod)
 				if matchesAll(t.rules.Affinity, other) {

@@ -194,6 +194,15 @@ func TestWithAndWithoutLeaveTheOriginalAlone(t *testing.T) {
 	assert.Equal(t, []*Pod{a.Pod, b.Pod}, both.Pods)
 }
 
+func TestAPodWithoutRulesMeetsOnlyTheHostsThatHaveSome(t *testing.T) {
+	hosts := emptyHosts(2)
+	hosts[0].SetPods([]*Pod{podOf("db", "db", Rules{AntiAffinity: []Term{of("noisy", hostnameKey)}})})
+	// A nil pod would panic if it were looked at.
+	hosts[1].Pods, hosts[1].Ruleless = []*Pod{nil}, true
+	misfits := Misfits(hosts, Request{Resources: small, Pod: podOf("noisy", "noisy", Rules{})})
+	require.Equal(t, map[string]Reason{"host-1": AntiAffinity}, misfits)
+}
+
 func TestPlacementsAndMovesKeepTheRules(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		hosts := emptyHosts(rapid.IntRange(1, 6).Draw(t, "hosts"))

@@ -227,7 +227,7 @@ func (l *Ledger) refresh(h *host) {
 	if booked := l.bookings[h.name]; booked != nil {
 		candidate.Used = candidate.Used.Add(booked.reserved)
 	}
-	candidate.Pods = l.podsOn(h.name)
+	candidate.SetPods(l.podsOn(h.name))
 	l.hostChanged(h.name)
 	l.refreshStore(h)
 

@@ -45,7 +45,7 @@ func (l *Ledger) identify(uid types.UID, pod *scheduler.Pod) {
 	}
 	for _, c := range []*claim{l.claims[uid], l.arrivals[uid]} {
 		if c != nil && l.hosts[c.Host] != nil {
-			l.candidates[l.hosts[c.Host].slot].Pods = l.podsOn(c.Host)
+			l.candidates[l.hosts[c.Host].slot].SetPods(l.podsOn(c.Host))
 		}
 	}
 }
