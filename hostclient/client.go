@@ -27,6 +27,8 @@ const (
 	watchSilence = 8 * time.Second
 
 	maxReplyBytes = 16 << 20
+	// With windows of a fixed size, gRPC does not answer each heartbeat with a ping to measure the link.
+	streamWindowBytes, connectionWindowBytes = 1 << 20, 4 << 20
 )
 
 // Client calls one host. It is safe for concurrent use.
@@ -51,6 +53,10 @@ func dial(address netip.AddrPort, config *tls.Config, maxDelay time.Duration, re
 		grpc.WithTransportCredentials(credentials.NewTLS(config)),
 		grpc.WithNoProxy(),
 		grpc.WithIdleTimeout(0),
+		grpc.WithStaticStreamWindowSize(streamWindowBytes),
+		grpc.WithStaticConnWindowSize(connectionWindowBytes),
+		// TLS has a buffer already, and a pool has thousands of connections.
+		grpc.WithReadBufferSize(0),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: maxDelay},
 			MinConnectTimeout: 5 * time.Second,
@@ -89,12 +95,6 @@ func (c *Client) EnsurePod(ctx context.Context, request *hostv1.EnsurePodRequest
 // RemovePod ends a pod's VM at once and deletes all that the host has of it.
 func (c *Client) RemovePod(ctx context.Context, request *hostv1.RemovePodRequest) (*hostv1.RemovePodResponse, error) {
 	return call(ctx, removeTimeout, c.host.RemovePod, request)
-}
-
-// SetRoutes replaces the host's view of where the pool's addresses are.
-func (c *Client) SetRoutes(ctx context.Context, request *hostv1.SetRoutesRequest) error {
-	_, err := call(ctx, orderTimeout, c.host.SetRoutes, request)
-	return err
 }
 
 // UpdateCluster sends the pages of one change to the host's Services and policy sets. With replace,

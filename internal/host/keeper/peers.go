@@ -75,6 +75,8 @@ func newServer(k *keeper, id identity) *grpc.Server {
 		grpc.ConnectionTimeout(vouchTimeout),
 		grpc.MaxConcurrentStreams(16),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
+		// With a window of a fixed size, gRPC does not answer each grant with a ping to measure the link.
+		grpc.StaticStreamWindowSize(maxMessageBytes),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: 15 * time.Second, Timeout: 15 * time.Second}),
 	)

@@ -37,11 +37,11 @@ func TestAConnectionEndsWithItsKeyAndItsVMHost(t *testing.T) {
 	connect := func() *hostclient.Client {
 		client, err := fleet.Client("a")
 		require.NoError(t, err)
-		require.NoError(t, client.SetRoutes(t.Context(), &hostv1.SetRoutesRequest{}))
+		require.NoError(t, client.SetRoutes(t.Context(), &hostv1.Order{}, hostclient.RouteTable{}))
 		return client
 	}
 	awaitClosed := func(client *hostclient.Client) {
-		pooltest.Eventually(t, "the connection to close", func() bool { return client.SetRoutes(t.Context(), &hostv1.SetRoutesRequest{}) != nil })
+		pooltest.Eventually(t, "the connection to close", func() bool { return client.SetRoutes(t.Context(), &hostv1.Order{}, hostclient.RouteTable{}) != nil })
 	}
 
 	assert.Equal(t, "first", <-keys, "it connects before anyone asks")

@@ -28,6 +28,8 @@ type routeTable struct {
 
 	mu     sync.Mutex
 	routes *hostv1.Routes
+	// encoded returns routes as they are sent.
+	encoded func() (hostclient.RouteTable, error)
 	// replaced is closed when routes is.
 	replaced chan struct{}
 }
@@ -47,6 +49,7 @@ func (t *routeTable) run(ctx context.Context) {
 		if !proto.Equal(routes, t.routes) {
 			close(t.replaced)
 			t.routes, t.replaced = routes, make(chan struct{})
+			t.encoded = sync.OnceValues(func() (hostclient.RouteTable, error) { return hostclient.EncodeRoutes(routes) })
 		}
 		t.mu.Unlock()
 		work.Pause(ctx, time.Duration(len(routes.GetPeers()))*pausePerPeer)
@@ -59,15 +62,18 @@ func (t *routeTable) run(ctx context.Context) {
 	}
 }
 
-func (t *routeTable) current() (routes *hostv1.Routes, replaced <-chan struct{}) {
+func (t *routeTable) current() (routes *hostv1.Routes, encoded func() (hostclient.RouteTable, error), replaced <-chan struct{}) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.routes, t.replaced
+	return t.routes, t.encoded, t.replaced
 }
 
 // Routes returns the table that the hosts get, which may be nil, and a channel that is closed when
 // there is a newer one.
-func (m *Manager) Routes() (*hostv1.Routes, <-chan struct{}) { return m.routes.current() }
+func (m *Manager) Routes() (*hostv1.Routes, <-chan struct{}) {
+	routes, _, replaced := m.routes.current()
+	return routes, replaced
+}
 
 // sendRoutes keeps one host's routes current until its session ends.
 func (m *Manager) sendRoutes(s *session) {
@@ -76,12 +82,16 @@ func (m *Manager) sendRoutes(s *session) {
 	m.running.Go(func() { m.sendCluster(s, servicesTried) })
 	<-servicesTried
 	for routed := false; ; {
-		routes, replaced := m.routes.current()
+		routes, encoded, replaced := m.routes.current()
 		var retry <-chan time.Time
 		// A table from before the host joined would give it no block.
 		if lists(routes, s.host) {
 			err := m.order(s, "SetRoutes", func(s *session, order *hostv1.Order) error {
-				return s.client.SetRoutes(s.ctx, &hostv1.SetRoutesRequest{Order: order, Routes: routes})
+				table, err := encoded()
+				if err != nil {
+					return err
+				}
+				return s.client.SetRoutes(s.ctx, order, table)
 			})
 			if err == nil {
 				s.routes.Store(routes)
