@@ -94,16 +94,17 @@ func (c *Controller) Run(ctx context.Context) error {
 	if !cache.WaitForCacheSync(ctx.Done(), c.unbound.HasSynced) {
 		return nil
 	}
-	interval := idleInterval
+	// Without a target a round feeds only metrics, which are not worth much of a large pool's leader.
+	interval, restPerWork := idleInterval, 200
 	if c.hasTarget() {
-		interval = roundInterval
+		interval, restPerWork = roundInterval, 9
 	}
 	for pause := roundInterval; work.Pause(ctx, pause); {
 		began := time.Now()
 		if err := c.round(ctx, began); err != nil && ctx.Err() == nil && !apierrors.IsConflict(err) {
 			c.reporter.failed(began, err)
 		}
-		pause = max(interval, min(9*time.Since(began), roundTimeout))
+		pause = max(interval, min(time.Duration(restPerWork)*time.Since(began), roundTimeout))
 	}
 	return nil
 }

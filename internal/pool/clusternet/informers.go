@@ -8,6 +8,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/vmpool/vmpool/api"
+	"github.com/vmpool/vmpool/api/v1alpha1"
 )
 
 // The indexes of the informers.
@@ -88,6 +89,19 @@ func onChange[T any](informer cache.SharedIndexInformer, changed func(T)) (cache
 		AddFunc:    notify,
 		UpdateFunc: func(before, after any) { notify(before); notify(after) },
 		DeleteFunc: notify,
+	})
+}
+
+// onSpecChange leaves out the writes of VMHosts' status, which come with every pod.
+func onSpecChange(hosts cache.SharedIndexInformer, changed func()) (cache.ResourceEventHandlerRegistration, error) {
+	return hosts.AddEventHandler(cache.ResourceEventHandlerFuncs{
+		AddFunc:    func(any) { changed() },
+		DeleteFunc: func(any) { changed() },
+		UpdateFunc: func(before, after any) {
+			if before.(*v1alpha1.VMHost).Spec != after.(*v1alpha1.VMHost).Spec {
+				changed()
+			}
+		},
 	})
 }
 

@@ -91,10 +91,15 @@ func New(kube kubernetes.Interface, hosts cache.SharedIndexInformer, settings Se
 	add(onChange(v.slices, func(s *discoveryv1.EndpointSlice) { v.mark(serviceKey(s), false, serviceKey(s) == apiServerService) }))
 	add(onChange(v.policies, func(*networkingv1.NetworkPolicy) { v.mark("", true, false) }))
 	add(onChange(v.namespaces, func(*corev1.Namespace) { v.mark("", true, false) }))
-	add(onChange(v.pods, func(p *corev1.Pod) { v.mark("", true, p.Spec.NodeName != api.NodeName(settings.Pool)) }))
+	add(onChange(v.pods, func(p *corev1.Pod) {
+		// A pod without an address is in no set and on no route.
+		if _, ok := addressOf(p); ok {
+			v.mark("", true, p.Spec.NodeName != api.NodeName(settings.Pool))
+		}
+	}))
 	add(onChange(v.pods, v.markServicesOf))
 	add(onChange(v.nodes, func(*corev1.Node) { v.mark("", false, true) }))
-	add(onChange(v.hosts, func(*v1alpha1.VMHost) { v.mark("", false, true) }))
+	add(onSpecChange(v.hosts, func() { v.mark("", false, true) }))
 	return v, errors.Join(errs...)
 }
 

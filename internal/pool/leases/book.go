@@ -9,6 +9,7 @@ import (
 	"iter"
 	"maps"
 	"net"
+	"slices"
 	"strconv"
 	"time"
 
@@ -212,11 +213,15 @@ func (b *Book) Observe(name string, hostd Hostd) {
 	}
 }
 
-// Asked notes a keeper's ask.
-func (b *Book) Asked(keeper Peer, ask Ask, now time.Time) {
-	if m := b.find(keeper); m != nil {
-		m.ask, m.asked, m.heardAt = ask, true, now
+// Asked notes a keeper's ask. It is no news if it repeats the last, and that was recent.
+func (b *Book) Asked(keeper Peer, ask Ask, now time.Time) (news bool) {
+	m := b.find(keeper)
+	if m == nil {
+		return false
 	}
+	news = !m.asking(now) || ask.Serial != m.ask.Serial || ask.Paused != m.ask.Paused || !slices.Equal(ask.Unreachable, m.ask.Unreachable)
+	m.ask, m.asked, m.heardAt = ask, true, now
+	return news
 }
 
 // Grant returns the terms under which a keeper's last ask is renewed, if it is. The caller must have

@@ -356,3 +356,16 @@ func TestDurationsAreChecked(t *testing.T) {
 		assert.ErrorContains(t, CheckDuration(duration), "whole number of seconds", duration)
 	}
 }
+
+func TestAnAskIsNewsUnlessItRepeatsARecentOne(t *testing.T) {
+	now, keeper := time.Now(), Peer{Name: "h1"}
+	book, host := NewBook(settings, now), &v1alpha1.VMHost{}
+	host.Name = keeper.Name
+	book.Enter(host, now)
+	assert.True(t, book.Asked(keeper, Ask{}, now))
+	assert.False(t, book.Asked(keeper, Ask{}, now.Add(time.Second)))
+	now = now.Add(time.Second + missedAfter)
+	for _, ask := range []Ask{{}, {Serial: 1}, {Serial: 1, Paused: true}, {Serial: 1, Paused: true, Unreachable: []string{"h2"}}} {
+		assert.True(t, book.Asked(keeper, ask, now), "%+v", ask)
+	}
+}

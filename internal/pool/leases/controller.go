@@ -179,7 +179,9 @@ func (c *Controller) round(ctx context.Context, before Sight) Sight {
 	census := map[string]int{}
 	for name := range c.book.Hosts() {
 		census[c.publish(name, now).Reason]++
-		c.queue.Add(name)
+		if c.stale[name] || c.hosts[name].stop == nil || c.book.Next(name, now) != nil {
+			c.queue.Add(name)
+		}
 	}
 	for witness, errand := range c.book.Errands(now) {
 		if !c.visiting[witness] {

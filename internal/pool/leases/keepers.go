@@ -100,9 +100,10 @@ func (s *session) asked(ask *keeperv1.Ask) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.heard, s.pending = true, ask
-	s.book.Asked(s.keeper, Ask{Serial: int64(ask.GetSerial()), Paused: ask.GetPaused(), Unreachable: ask.GetUnreachableWitnesses()}, time.Now())
+	if s.book.Asked(s.keeper, Ask{Serial: int64(ask.GetSerial()), Paused: ask.GetPaused(), Unreachable: ask.GetUnreachableWitnesses()}, time.Now()) {
+		s.queue.Add(s.keeper.Name)
+	}
 	s.answer.Raise()
-	s.queue.Add(s.keeper.Name)
 	return nil
 }
 

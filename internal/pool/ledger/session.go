@@ -2,12 +2,17 @@ package ledger
 
 import (
 	"net/netip"
+	"time"
 
+	"google.golang.org/protobuf/proto"
 	"k8s.io/apimachinery/pkg/types"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	"github.com/vmpool/vmpool/internal/pool/addresses"
 )
+
+// reviewPerHost lets heartbeats wake the listeners 20 times a second in all, however many hosts send them.
+const reviewPerHost = 50 * time.Millisecond
 
 // Session takes in what one host says during one watch. Once it has ended, or another has begun,
 // its methods do nothing: a late reply cannot spoil a newer inventory.
@@ -20,6 +25,7 @@ type Session struct {
 	// heardCapacity is false until the first, which counts whatever its version: the host may have
 	// been installed afresh.
 	heardCapacity bool
+	updatedAt     time.Time
 }
 
 // Begin starts a session with a host.
@@ -37,6 +43,7 @@ func (s *Session) update(change func(*Ledger, *host)) {
 	s.ledger.mu.Lock()
 	defer s.ledger.unlock()
 	if s.host != nil && s.host.session == s {
+		s.updatedAt = s.ledger.config.Now()
 		change(s.ledger, s.host)
 		s.ledger.refresh(s.host)
 	}
@@ -44,9 +51,9 @@ func (s *Session) update(change func(*Ledger, *host)) {
 
 // Observe takes in one message of the watch.
 func (s *Session) Observe(message *hostv1.WatchResponse) {
-	if message.GetInfo() == nil && message.GetCapacity() == nil && !message.GetInventoryComplete() &&
+	if message.GetInfo() == nil && !message.GetInventoryComplete() &&
 		len(message.GetPods()) == 0 && len(message.GetRemovedPodUids()) == 0 &&
-		len(message.GetSnapshots()) == 0 && len(message.GetRemovedSnapshotIds()) == 0 {
+		len(message.GetSnapshots()) == 0 && len(message.GetRemovedSnapshotIds()) == 0 && !s.isNews(message.GetCapacity()) {
 		return
 	}
 	s.update(func(l *Ledger, h *host) {
@@ -77,6 +84,18 @@ func (s *Session) Observe(message *hostv1.WatchResponse) {
 			l.noteReport(h, report)
 		}
 	})
+}
+
+// isNews is false for a capacity that only repeats the last, as in a heartbeat, unless the listeners are
+// due another look at the host.
+func (s *Session) isNews(capacity *hostv1.Capacity) bool {
+	s.ledger.mu.Lock()
+	defer s.ledger.mu.Unlock()
+	if capacity == nil || !s.heardCapacity {
+		return capacity != nil
+	}
+	due := s.ledger.config.Now().Sub(s.updatedAt) >= time.Duration(len(s.ledger.hosts))*reviewPerHost
+	return due || !proto.Equal(capacity, s.host.capacity)
 }
 
 func (s *Session) takeInventory(page *hostv1.WatchResponse) {
