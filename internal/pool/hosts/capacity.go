@@ -15,8 +15,12 @@ import (
 	"github.com/vmpool/vmpool/scheduler"
 )
 
-// capacityInterval bounds how often all hosts are added up.
-const capacityInterval = 200 * time.Millisecond
+// Between two sums of all hosts lies capacityInterval, or in a large pool more, in proportion to the work.
+const (
+	capacityInterval = 200 * time.Millisecond
+	restPerWork      = 500
+	longestRest      = 2 * time.Second
+)
 
 func (k *Keeper) keepCapacity(ctx context.Context) {
 	for {
@@ -25,8 +29,9 @@ func (k *Keeper) keepCapacity(ctx context.Context) {
 			return
 		case <-k.resized:
 		}
+		began := time.Now()
 		k.SetCapacity(k.capacity())
-		work.Pause(ctx, capacityInterval)
+		work.Pause(ctx, max(capacityInterval, min(restPerWork*time.Since(began), longestRest)))
 	}
 }
 
@@ -45,13 +50,15 @@ func (k *Keeper) capacity() *podv1.Resources {
 // uses, because kube-scheduler still counts its pods against the Node. Until a host has answered
 // this leader, gossip or its recorded status speaks for it, so a takeover changes nothing.
 func contribution(recorded *v1alpha1.VMHostStatus, known ledger.Host, gossip membership.Member) scheduler.Resources {
-	offered, used := resourcesOf(recorded.Offered), resourcesOf(recorded.Used)
+	var offered, used scheduler.Resources
 	capacity := known.Capacity
 	if capacity == nil && gossip.State == membership.Alive {
 		capacity = gossip.Record.Capacity
 	}
 	if capacity != nil {
 		offered, used = scheduler.ResourcesOf(capacity.GetOffered()), scheduler.ResourcesOf(capacity.GetUsed())
+	} else {
+		offered, used = resourcesOf(recorded.Offered), resourcesOf(recorded.Used)
 	}
 	undecided := known.Obstacle == ledger.NotAnswered || known.Obstacle == ledger.RoutesPending || known.Obstacle == ledger.LeasePending
 	if known.Obstacle == "" || undecided && meta.IsStatusConditionTrue(recorded.Conditions, v1alpha1.HostReady) {

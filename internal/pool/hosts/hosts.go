@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/time/rate"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -39,9 +40,6 @@ const (
 	writeTimeout = 15 * time.Second
 	// gather lets the changes of one moment go into one look at the status.
 	gather = 50 * time.Millisecond
-	// A host's figures are rewritten at most this often, and all hosts' at most 50 times a second.
-	figuresInterval        = time.Second
-	figuresIntervalPerHost = 20 * time.Millisecond
 )
 
 // Sessions starts and stops the talk with hosts.
@@ -76,6 +74,8 @@ type Config struct {
 	Handover func(host string) (left int, why string)
 	// PendingDrops brings a host's list of them up to date.
 	PendingDrops func(host string, listed []string) []string
+	// Placing reports whether pods are being placed.
+	Placing func() bool
 	// Gossip says what gossip believes of a host.
 	Gossip func(host string) (membership.Member, bool)
 	// SetCapacity is given the Node's capacity whenever it may have changed.
@@ -92,6 +92,9 @@ type Keeper struct {
 	drains   work.Queue[string]
 	resized  work.Signal
 	metrics  metrics
+	// figures has the hosts that wait for a turn to write a change that is not urgent.
+	figures     work.Queue[string]
+	figuresPace *rate.Limiter
 
 	// entering orders the updates of the ledger, which come from several informers.
 	entering sync.Mutex
@@ -103,6 +106,8 @@ type Keeper struct {
 // notes is what this term remembers of a host.
 type notes struct {
 	writtenAt time.Time
+	// figuresAllowed is set while it is the host's turn, and figuresQueued while it waits for that.
+	figuresQueued, figuresAllowed bool
 	// blocked is what held up the last round of a drain, and asked the pods that it asked to move.
 	blocked hindrance
 	asked   []types.UID
@@ -112,7 +117,7 @@ type notes struct {
 func New(config Config) *Keeper {
 	k := &Keeper{
 		Config: config, statuses: work.NewQueue[string](), drains: work.NewQueue[string](),
-		resized: work.NewSignal(), notes: map[string]notes{},
+		figures: work.NewQueue[string](), figuresPace: newFiguresPace(), resized: work.NewSignal(), notes: map[string]notes{},
 	}
 	k.metrics = newMetrics(config.Registerer, config.Ledger)
 	k.Ledger.Listen(ledger.Listener{Host: k.Recheck})
@@ -136,6 +141,7 @@ func (k *Keeper) Recheck(name string) {
 func (k *Keeper) Run(ctx context.Context) error {
 	defer k.statuses.ShutDown()
 	defer k.drains.ShutDown()
+	defer k.figures.ShutDown()
 	for _, follow := range []func(func(string)) (func(), error){k.Informer.OnChange, k.Nodes.OnChange} {
 		stop, err := follow(k.enter)
 		if err != nil {
@@ -150,6 +156,7 @@ func (k *Keeper) Run(ctx context.Context) error {
 	var running sync.WaitGroup
 	running.Go(func() { k.statuses.Run(ctx, workers, k.Logger.With("loop", "hosts"), k.writeStatus) })
 	running.Go(func() { k.drains.Run(ctx, workers, k.Logger.With("loop", "drains"), k.drain) })
+	running.Go(func() { k.figures.Run(ctx, 1, k.Logger.With("loop", "figures"), k.allowFigures) })
 	running.Go(func() { k.keepCapacity(ctx) })
 	running.Wait()
 	return nil
@@ -185,13 +192,13 @@ func (k *Keeper) specOf(host *v1alpha1.VMHost) ledger.HostSpec {
 	return spec
 }
 
-func (k *Keeper) note(name string, change func(*notes)) (current notes, hosts int) {
+func (k *Keeper) note(name string, change func(*notes)) notes {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	current = k.notes[name]
+	current := k.notes[name]
 	change(&current)
 	k.notes[name] = current
-	return current, len(k.notes)
+	return current
 }
 
 func (k *Keeper) writeStatus(ctx context.Context, name string) error {
@@ -203,7 +210,7 @@ func (k *Keeper) writeStatus(ctx context.Context, name string) error {
 		delete(k.notes, name)
 		return nil
 	}
-	noted, hosts := k.note(name, func(*notes) {})
+	noted := k.note(name, func(*notes) {})
 	seen := observation{known: k.Ledger.Host(name), standing: k.Nodes.Standing(host), blocked: noted.blocked}
 	seen.gossip, _ = k.Gossip(name)
 	seen.outdated = k.Ledger.Outdated(name)
@@ -222,23 +229,29 @@ func (k *Keeper) writeStatus(ctx context.Context, name string) error {
 		k.statuses.AddAfter(name, handoverPoll(seen.copiesLeft))
 	}
 
-	next := host.DeepCopy()
+	// The copy shares all but its status with the cache.
+	next := new(*host)
 	next.Status = statusOf(host, seen, time.Now())
 	// A host that a new leader is still dialling will most likely answer before the write lands.
 	if seen.known.Link != ledger.Awaited {
 		next.Status.PendingDrops = k.PendingDrops(name, host.Status.PendingDrops)
 	}
+	if noted.figuresAllowed {
+		k.note(name, func(n *notes) { n.figuresQueued, n.figuresAllowed = false, false })
+	}
 	if equality.Semantic.DeepEqual(host.Status, next.Status) {
 		return nil
 	}
-	interval := max(figuresInterval, time.Duration(hosts)*figuresIntervalPerHost)
-	if wait := interval - time.Since(noted.writtenAt); wait > 0 && !urgent(&host.Status, &next.Status) {
-		k.statuses.AddAfter(name, wait)
+	if !noted.figuresAllowed && !urgent(&host.Status, &next.Status) {
+		if !noted.figuresQueued {
+			k.note(name, func(n *notes) { n.figuresQueued = true })
+			k.figures.AddAfter(name, figuresInterval-time.Since(noted.writtenAt))
+		}
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, writeTimeout)
 	defer cancel()
-	if _, err := k.Hosts.UpdateStatus(ctx, next, metav1.UpdateOptions{}); apierrors.IsNotFound(err) {
+	if _, err := k.Hosts.UpdateStatus(ctx, next.DeepCopy(), metav1.UpdateOptions{}); apierrors.IsNotFound(err) {
 		return nil
 	} else if err != nil {
 		return err

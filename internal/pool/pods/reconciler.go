@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -110,6 +111,8 @@ type Reconciler struct {
 	resends     *rate.Limiter
 	metrics     metrics
 	patchStatus statusPatcher
+	// lastPlacedAt is nil before the term's first placement.
+	lastPlacedAt atomic.Pointer[time.Time]
 
 	mu    sync.Mutex
 	memos map[types.UID]*memo
@@ -131,6 +134,8 @@ type memo struct {
 	inherited string
 	resendAt  time.Time
 	placedAt  time.Time
+	// admittedAt is when the host took the pod that this term placed.
+	admittedAt time.Time
 	// trace is nil unless the pod is starting and tracing is on.
 	trace *tracing.Span
 	// refused is the last generation that a host has refused for good.
@@ -163,7 +168,12 @@ type memo struct {
 // New enters every recorded placement and snapshot, so it must come before any host is followed.
 // The pod cache must have caught up.
 func New(config Config) *Reconciler {
-	return newReconciler(config, work.NewQueue[types.UID](), config.sendStatus)
+	// Pending pods have a lane of their own, or a new leader would get to them only after all the others.
+	queue := work.NewLanedQueue(func(uid types.UID) bool {
+		pod := config.Pods.ByUID(uid)
+		return pod != nil && pod.Status.Phase == corev1.PodPending
+	})
+	return newReconciler(config, queue, config.sendStatus)
 }
 
 func newReconciler(config Config, queue work.Queue[types.UID], patchStatus statusPatcher) *Reconciler {
@@ -254,6 +264,12 @@ func (r *Reconciler) Run(ctx context.Context) error {
 		return err
 	})
 	return nil
+}
+
+// Placing reports whether a pod has been placed in the last second.
+func (r *Reconciler) Placing() bool {
+	at := r.lastPlacedAt.Load()
+	return at != nil && time.Since(*at) < time.Second
 }
 
 func (r *Reconciler) memoOf(uid types.UID) *memo {

@@ -24,6 +24,8 @@ const (
 	// quietStart is how long a new pod's steps towards Ready go unwritten. Most get there sooner,
 	// and kube-scheduler scans all of the Node's pods for each write.
 	quietStart = time.Second
+	// busyQuietStart takes its place while pods wait for a worker, when a write can least be afforded.
+	busyQuietStart = 10 * time.Second
 	// shunTime is how long a host that refused a pod is passed over for it.
 	shunTime = 10 * time.Second
 	// rejectionTime is how long a pod whose description is invalid waits before another try.
@@ -50,6 +52,9 @@ func (p *pass) start(ctx context.Context) error {
 		return err
 	}
 	err = p.send(ctx, &hostv1.EnsurePodRequest{Pod: description.Pod, Restore: restore})
+	if err == nil {
+		p.memo.admittedAt = time.Now()
+	}
 	refusal := hostclient.RefusalOf(err)
 	if refusal == nil || refusal.GetReason() == hostv1.Refusal_REASON_STALE_EPOCH {
 		return err
@@ -77,7 +82,7 @@ func (p *pass) copyReport(ctx context.Context) error {
 		return nil
 	}
 	status := p.status(p.observed())
-	if quiet := quietStart - p.now.Sub(p.memo.placedAt); quiet > 0 && !isReady(&status) {
+	if quiet := p.quietLeft(); quiet > 0 && !isReady(&status) {
 		p.queue.AddAfter(p.pod.UID, quiet)
 		return nil
 	}
@@ -92,6 +97,19 @@ func (p *pass) copyReport(ctx context.Context) error {
 		p.memo.placedAt = time.Time{}
 	}
 	return nil
+}
+
+// quietLeft returns how much longer a new pod's steps go unwritten, as far as can be told now. The time
+// that the pod spent in the leader's own queue does not count.
+func (p *pass) quietLeft() time.Duration {
+	if p.memo.placedAt.IsZero() {
+		return 0
+	}
+	starting := p.now.Sub(p.memo.admittedAt)
+	if starting >= quietStart && p.queue.Len() > 0 {
+		return min(busyQuietStart-starting, quietStart)
+	}
+	return quietStart - starting
 }
 
 // update sends the pod's description again if it has changed, or if the VM waits to be rebooted or

@@ -17,10 +17,14 @@ type Queue[Key comparable] struct {
 }
 
 // NewQueue returns a queue that must be run, or shut down.
-func NewQueue[Key comparable]() Queue[Key] {
+func NewQueue[Key comparable]() Queue[Key] { return newQueue(workqueue.DefaultQueue[Key]()) }
+
+func newQueue[Key comparable](order workqueue.Queue[Key]) Queue[Key] {
 	// Only per key: client-go's default also caps all keys together at ten a second.
 	backoff := workqueue.NewTypedItemExponentialFailureRateLimiter[Key](10*time.Millisecond, 10*time.Second)
-	return Queue[Key]{workqueue.NewTypedRateLimitingQueue(backoff)}
+	ordered := workqueue.NewTypedWithConfig(workqueue.TypedQueueConfig[Key]{Queue: order})
+	delaying := workqueue.NewTypedDelayingQueueWithConfig(workqueue.TypedDelayingQueueConfig[Key]{Queue: ordered})
+	return Queue[Key]{workqueue.NewTypedRateLimitingQueueWithConfig(backoff, workqueue.TypedRateLimitingQueueConfig[Key]{DelayingQueue: delaying})}
 }
 
 // AddAfter adds the key after the delay, or after ten minutes if that is sooner: a timer cannot be
