@@ -26,7 +26,7 @@ const (
 const machineType = "microvm"
 
 // translationCacheMiB bounds the emulator's code cache, which by default grows to a gigabyte.
-const translationCacheMiB = 32
+const translationCacheMiB = 40
 
 // shape is the hardware that a guest sees. Saved state loads only into the same shape.
 type shape struct {
@@ -171,6 +171,10 @@ func kernelParameters(p platform) string {
 		"transparent_hugepage=never",
 		// Mounts and device binds wait for RCU, and a pod's start is little else.
 		"rcupdate.rcu_expedited=1",
+		// AppArmor and TOMOYO would have no policy, and still be asked at every step.
+		"lsm=landlock,yama,bpf",
+		// For the agent, which has no loop that needs a signal to leave.
+		"GODEBUG=asyncpreemptoff=1",
 		// A paused or starved VM is not a stuck one.
 		"rcupdate.rcu_cpu_stall_suppress=1", "nowatchdog", "no_timer_check",
 	}
@@ -178,6 +182,8 @@ func kernelParameters(p platform) string {
 		// Left to measure the counter itself, the kernel hangs silently in some boots. The emulator
 		// does not speculate, so the mitigations only cost.
 		parameters = append(parameters, fmt.Sprintf("tsc_early_khz=%d", p.TSCKHz), "tsc=reliable", "mitigations=off")
+		// Pressure would tell of the emulator more than of the pod, and is counted at every switch of tasks.
+		parameters = append(parameters, "psi=0")
 	}
 	return strings.Join(parameters, " ")
 }
@@ -192,7 +198,7 @@ func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCa
 		throttling = fmt.Sprintf(",throttling.group=caps,throttling.bps-total=%d,throttling.iops-total=%d", caps.bytesPerSecond, caps.iops)
 	}
 	for slot := range slots {
-		backing := "file.driver=null-co,file.size=0"
+		backing := fmt.Sprintf("file.driver=null-co,file.read-zeroes=on,file.size=%d", emptySlotBytes(slot))
 		switch {
 		case slot == writableSlot && writable != nil:
 			c.add("-add-fd", "fd=%d,set=0", c.pass(writable))
@@ -211,6 +217,15 @@ func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCa
 		// By default a full host disk would pause the VM for good, unseen.
 		c.add("-device", "virtio-blk-device,drive=drive%d,serial=slot%[1]d,num-queues=1,werror=report,rerror=report", slot)
 	}
+}
+
+// emptySlotBytes gives the slots that every pod uses more than any file will have. The guest then
+// sets them up once, in the template, and keeps that size. QEMU refuses what lies past the file.
+func emptySlotBytes(slot int) int64 {
+	if slot == writableSlot || slot == firstImageSlot {
+		return 1 << 50
+	}
+	return 0
 }
 
 func slotNode(slot int) string  { return fmt.Sprintf("slot%d", slot) }

@@ -13,6 +13,7 @@ import (
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sys/unix"
 
 	"github.com/vmpool/vmpool/internal/bundle"
 	"github.com/vmpool/vmpool/internal/qemu/confine"
@@ -130,6 +131,10 @@ func NewLauncher(ctx context.Context, config Config) (_ *Launcher, err error) {
 	}
 	if l.platform, err = l.choosePlatform(ctx); err != nil {
 		return nil, err
+	}
+	if l.Accelerator() == Emulation {
+		// QEMU inherits this. It asks for huge pages for blocks of which it uses a fraction.
+		_ = unix.Prctl(unix.PR_SET_THP_DISABLE, 1, 0, 0, 0)
 	}
 	l.metrics.info.WithLabelValues(string(l.Accelerator()), l.bundle.QEMUVersion, l.bundle.KernelRelease).Set(1)
 	l.workers.Go(l.collectPeriodically)

@@ -54,7 +54,11 @@ func NewPod(memory int64) (*Pod, error) {
 	if pod.devices, err = loadDeviceFilter(); err != nil {
 		return nil, fmt.Errorf("load the device filter: %w", err)
 	}
+	// The first filter that is attached anywhere makes the kernel patch its code. This one is for the template.
+	unused := Group(root + "/unused")
 	return pod, errors.Join(
+		os.Mkdir(string(unused), 0o755),
+		attachDeviceFilter(pod.devices, unused),
 		pod.set("cgroup.subtree_control", "+cpu +memory +pids"),
 		pod.set("memory.max", strconv.FormatInt(memory, 10)),
 		pod.set("pids.max", strconv.Itoa(system.MaxTasks-agentTasks)),

@@ -16,7 +16,7 @@ const MaxTasks = 1 << 20
 
 // Boot does all the set-up that is the same for every pod, so that a template holds its result.
 func Boot() error {
-	for _, step := range []func() error{leaveRootfs, mountKernelFilesystems, loadBootModules, tuneKernel, raiseLoopback} {
+	for _, step := range []func() error{leaveRootfs, mountKernelFilesystems, loadBootModules, tuneKernel, raiseLoopback, raiseInterface} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -83,6 +83,8 @@ func tuneKernel() error {
 		"kernel.threads-max":          strconv.Itoa(MaxTasks),
 		"fs.file-max":                 "2097152",
 		"fs.inotify.max_user_watches": "524288",
+		// There are no huge pages to compact memory for.
+		"vm.compaction_proactiveness": "0",
 		// A table of every task would hold up the VM while it crawls over the serial console.
 		"vm.oom_dump_tasks": "0",
 	} {

@@ -13,13 +13,14 @@ import (
 const blockDriver = "/sys/bus/virtio/drivers/virtio_blk"
 
 // Disks are the VM's virtio-blk slots. The host may swap the file behind a slot that is not in
-// use, so each stays unbound from its driver until it is mounted: the kernel then reads its size
-// afresh and has none of its blocks cached.
+// use, so an empty one stays unbound from its driver until it is mounted, when the kernel reads its
+// size afresh. A slot that has a size at boot will get no larger file. It stays bound, which saves
+// every clone that work.
 type Disks struct {
 	devices map[string]string // by serial number, such as "virtio3"
 }
 
-// FindDisks learns which device is which slot, and unbinds them all.
+// FindDisks learns which device is which slot, and unbinds the empty ones.
 func FindDisks() (Disks, error) {
 	serials, err := filepath.Glob(blockDriver + "/virtio*/block/*/serial")
 	if err != nil {
@@ -33,14 +34,26 @@ func FindDisks() (Disks, error) {
 		}
 		device, _, _ := strings.Cut(strings.TrimPrefix(file, blockDriver+"/"), "/")
 		disks.devices[strings.TrimSpace(string(serial))] = device
-		if err := WriteSetting(blockDriver+"/unbind", device); err != nil {
+		if err := readySlot(device, filepath.Dir(file)); err != nil {
 			return Disks{}, err
 		}
 	}
 	return disks, nil
 }
 
-// Mount binds a slot that is not in use and mounts its file system.
+func readySlot(device, blockDir string) error {
+	sectors, err := os.ReadFile(blockDir + "/size")
+	if err != nil {
+		return err
+	}
+	if string(sectors) == "0\n" {
+		return WriteSetting(blockDriver+"/unbind", device)
+	}
+	// The host orders the requests itself.
+	return WriteSetting(blockDir+"/queue/scheduler", "none")
+}
+
+// Mount mounts the file system of a slot that is not in use.
 func (d Disks) Mount(disk *guestv1.Disk, target string, flags uintptr, options string) error {
 	device, err := d.device(disk)
 	if err == nil {
@@ -61,18 +74,30 @@ func (d Disks) device(disk *guestv1.Disk) (string, error) {
 }
 
 func mountDevice(device, target, filesystem string, flags uintptr, options string) error {
+	if node, err := blockNode(device); err == nil {
+		return Mount(node, target, filesystem, flags, options)
+	}
 	if err := WriteSetting(blockDriver+"/bind", device); err != nil {
 		return err
 	}
-	nodes, err := os.ReadDir(filepath.Join(blockDriver, device, "block"))
-	if err == nil && len(nodes) != 1 {
-		err = fmt.Errorf("%s has %d block devices", device, len(nodes))
-	}
+	node, err := blockNode(device)
 	if err == nil {
-		err = Mount("/dev/"+nodes[0].Name(), target, filesystem, flags, options)
+		err = Mount(node, target, filesystem, flags, options)
 	}
 	if err != nil {
 		_ = WriteSetting(blockDriver+"/unbind", device) // so that it can be tried again
 	}
 	return err
+}
+
+// blockNode returns the path under /dev of a device that is bound.
+func blockNode(device string) (string, error) {
+	nodes, err := os.ReadDir(filepath.Join(blockDriver, device, "block"))
+	if err != nil {
+		return "", err
+	}
+	if len(nodes) != 1 {
+		return "", fmt.Errorf("%s has %d block devices", device, len(nodes))
+	}
+	return "/dev/" + nodes[0].Name(), nil
 }
