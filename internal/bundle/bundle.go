@@ -32,6 +32,10 @@ const (
 // ModulesFilesystem is the file system of ModulesDisk.
 const ModulesFilesystem = "erofs"
 
+// StandInProgram exits at once. The modules disk is also an image that has only this program, with
+// which a warm VM rehearses a pod's start.
+const StandInProgram = "/bin/true"
+
 const formatVersion = 1
 
 // Manifest lists a bundle's content.

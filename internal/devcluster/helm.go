@@ -97,7 +97,7 @@ func chartValues(options Options, pool, registryCA string) values {
 			"extraEnv":   env,
 			"extraArgs":  append([]string{}, options.HostdArgs...),
 			"settings": values{
-				"allowEmulation": true, "memory": options.HostMemory,
+				"allowEmulation": true, "warmVms": warmVMs, "memory": options.HostMemory,
 				"cpu": fmt.Sprintf("%dm", reserved), "cpuOvercommit": float64(offered.MilliValue()) / float64(reserved),
 			},
 		},

@@ -21,6 +21,9 @@ import (
 
 const hostdMetricsPort = 9811
 
+// warmVMs is fewer than hostd's default, since all hosts share one machine's processors.
+const warmVMs = 1
+
 // AddHost starts one more host, and returns its name when it is ready. With no pool named, hosts
 // are dealt to the pools in turn.
 func (c *Cluster) AddHost(ctx context.Context, pool string) (string, error) {
@@ -123,6 +126,7 @@ func (c *Cluster) startOutsideHost(ctx context.Context, machine supervisor.Machi
 		"--name=" + machine.Name, "--address=" + machine.Address.Addr().String(),
 		"--controllers=" + strings.Join(joining.Controllers, ","), "--join-token-file=" + tokenFile, "--ca-fingerprint=" + joining.CAFingerprint,
 		"--cpu=" + options.HostCPU, "--memory=" + options.HostMemory, "--allow-emulation", "--registry-ca-file=" + c.Dir.CAFile(),
+		"--warm-vms=" + strconv.Itoa(warmVMs),
 	}, hostdArgs...)...)
 	hostd.Env = append(append(hostd.Env, proxyEnv...), c.failpointEnv())
 	machine.Services = []supervisor.Service{hostd}

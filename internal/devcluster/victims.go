@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,7 +25,7 @@ const (
 	ProgramController Program = "controller"
 	ProgramHostd      Program = "hostd"
 	ProgramKeeper     Program = "keeper"
-	// ProgramQEMU is a pod's VM, and not one that makes a template.
+	// ProgramQEMU is a pod's VM, and not one that waits for a pod or makes a template.
 	ProgramQEMU      Program = "qemu"
 	ProgramAPIServer Program = "apiserver"
 )
@@ -90,9 +89,7 @@ func (c *Cluster) search(program Program, machines []string) (found []Process, e
 		if notProcess != nil {
 			continue
 		}
-		// A process that has ended has neither file.
-		args, _ := os.ReadFile(filepath.Join(c.supervisor.Proc(), entry.Name(), "cmdline"))
-		running, pod := recognize(strings.Split(strings.TrimSuffix(string(args), "\x00"), "\x00"))
+		running, pod := recognize(filepath.Join(c.supervisor.Proc(), entry.Name()))
 		if running != program {
 			continue
 		}
@@ -106,10 +103,10 @@ func (c *Cluster) search(program Program, machines []string) (found []Process, e
 	return found, err
 }
 
-var isUID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`).MatchString
-
-// recognize tells a program by its command line.
-func recognize(args []string) (Program, types.UID) {
+// recognize tells a program by its directory under /proc.
+func recognize(dir string) (Program, types.UID) {
+	commandLine, _ := os.ReadFile(filepath.Join(dir, "cmdline")) // A process that has ended has none.
+	args := strings.Split(strings.TrimSuffix(string(commandLine), "\x00"), "\x00")
 	name, subcommand := filepath.Base(args[0]), ""
 	if len(args) > 1 && !strings.HasPrefix(args[1], "-") {
 		subcommand = args[1]
@@ -121,12 +118,9 @@ func recognize(args []string) (Program, types.UID) {
 		return ProgramController, ""
 	case name == "hostd" && subcommand == "":
 		return ProgramHostd, ""
-	case strings.HasPrefix(name, "qemu"):
-		for _, arg := range args {
-			if uid, ok := strings.CutPrefix(arg, "guest="); ok && isUID(uid) {
-				return ProgramQEMU, types.UID(uid)
-			}
-		}
+	}
+	if vm, _ := VMAt(dir); vm.Pod != "" {
+		return ProgramQEMU, vm.Pod
 	}
 	return "", ""
 }

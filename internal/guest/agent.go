@@ -4,6 +4,7 @@ package guest
 import (
 	"fmt"
 	"runtime/debug"
+	"strings"
 	"sync"
 
 	"google.golang.org/protobuf/proto"
@@ -11,6 +12,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+	"github.com/vmpool/vmpool/api/strict"
 	"github.com/vmpool/vmpool/internal/guest/container"
 	"github.com/vmpool/vmpool/internal/guest/supervisor"
 	"github.com/vmpool/vmpool/internal/guest/system"
@@ -55,9 +57,33 @@ func Run() error {
 // every clone.
 func buildCodecs() {
 	protoregistry.GlobalTypes.RangeMessages(func(message protoreflect.MessageType) bool {
-		proto.Size(message.New().Interface())
+		if strings.HasPrefix(string(message.Descriptor().FullName()), "vmpool.") {
+			exercise(message.New())
+		}
 		return true
 	})
+}
+
+// exercise sends each field of a message through all that a description or a status goes through.
+func exercise(empty protoreflect.Message) {
+	fields := empty.Descriptor().Fields()
+	for i := range fields.Len() {
+		field, message := fields.Get(i), empty.New()
+		value := message.NewField(field)
+		switch {
+		case field.IsMap():
+			value.Map().Set(field.MapKey().Default().MapKey(), value.Map().NewValue())
+		case field.IsList():
+			value.List().Append(value.List().NewElement())
+		}
+		message.Set(field, value)
+		// Only the doing counts, not the results.
+		wire, _ := proto.Marshal(message.Interface())
+		received := empty.New().Interface()
+		_ = proto.Unmarshal(wire, received)
+		_ = strict.Check(received)
+		proto.Equal(message.Interface(), received)
+	}
 }
 
 // agent adds the calls about the VM to those about its pod.
@@ -85,8 +111,8 @@ func (a *agent) Hello() *guestv1.HelloReply {
 
 // Prepare sets the clock and the seed every time, and the rest once.
 func (a *agent) Prepare(prepare *guestv1.Prepare) error {
-	if prepare.GetNow() == nil || len(prepare.RandomSeed) == 0 || prepare.WritableDisk == nil {
-		return guestlink.Errorf(guestv1.Error_CODE_INVALID, "preparing a VM takes the time, a random seed and a writable disk")
+	if err := checkPreparation(prepare); err != nil {
+		return err
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -100,6 +126,21 @@ func (a *agent) Prepare(prepare *guestv1.Prepare) error {
 		a.Wake()
 		return nil
 	}
+	if err := a.setUp(prepare); err != nil {
+		return err
+	}
+	a.prepared = prepare
+	return nil
+}
+
+func checkPreparation(prepare *guestv1.Prepare) error {
+	if prepare.GetNow() == nil || len(prepare.RandomSeed) == 0 || prepare.WritableDisk == nil {
+		return guestlink.Errorf(guestv1.Error_CODE_INVALID, "preparing a VM takes the time, a random seed and a writable disk")
+	}
+	return nil
+}
+
+func (a *agent) setUp(prepare *guestv1.Prepare) error {
 	if err := system.SetHostname(prepare.Hostname); err != nil {
 		return err
 	}
@@ -116,7 +157,6 @@ func (a *agent) Prepare(prepare *guestv1.Prepare) error {
 	if err := a.runtime.MountDisk(prepare.WritableDisk); err != nil {
 		return fmt.Errorf("mount the writable disk: %w", err)
 	}
-	a.prepared = prepare
 	return nil
 }
 

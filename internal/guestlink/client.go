@@ -108,6 +108,15 @@ func (c *Client) Hello(ctx context.Context) (*guestv1.HelloReply, error) {
 	return reply, nil
 }
 
+// Rehearse runs a stand-in pod to its end, in a VM that has no pod yet.
+func (c *Client) Rehearse(ctx context.Context, rehearse *guestv1.Rehearse) error {
+	response, err := c.ask(ctx, &guestv1.Request{Call: &guestv1.Request_Rehearse{Rehearse: rehearse}})
+	if err == nil && response.GetUpdate().GetStatus().GetPhase() != podv1.Phase_PHASE_SUCCEEDED {
+		return errUnexpected
+	}
+	return err
+}
+
 // Prepare gives the guest its clock, seed, name, address and disks.
 func (c *Client) Prepare(ctx context.Context, prepare *guestv1.Prepare) error {
 	return c.tell(ctx, &guestv1.Request{Call: &guestv1.Request_Prepare{Prepare: prepare}})

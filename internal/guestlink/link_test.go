@@ -19,6 +19,8 @@ import (
 
 // fakeAgent echoes streams, and answers the rest from its fields.
 type fakeAgent struct {
+	// Agent is nil: no test makes the calls that only it has.
+	Agent
 	version uint32
 	chunks  []*guestv1.LogChunk
 	frozen  *guestv1.Frozen

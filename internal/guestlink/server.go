@@ -18,6 +18,7 @@ import (
 // Agent answers the calls. A call's context ends when the host gives it up or starts a new session.
 type Agent interface {
 	Hello() *guestv1.HelloReply
+	Rehearse(ctx context.Context, rehearse *guestv1.Rehearse) (*guestv1.Update, error)
 	Prepare(*guestv1.Prepare) error
 	Sync(*guestv1.Sync) error
 	Freeze(ctx context.Context) (*guestv1.Frozen, error)
@@ -174,6 +175,9 @@ func (s *session) dispatch(ctx context.Context, id uint32, request *guestv1.Requ
 	switch call := request.Call.(type) {
 	case *guestv1.Request_Hello:
 		return &guestv1.Response{Result: &guestv1.Response_Hello{Hello: s.hello()}}, nil
+	case *guestv1.Request_Rehearse:
+		update, err := s.agent.Rehearse(ctx, call.Rehearse)
+		return &guestv1.Response{Result: &guestv1.Response_Update{Update: update}}, err
 	case *guestv1.Request_Prepare:
 		return done, s.agent.Prepare(call.Prepare)
 	case *guestv1.Request_Sync:

@@ -37,22 +37,27 @@ func (n *Network) Plug(address netip.Addr, policy *podv1.NetworkPolicy) (*os.Fil
 	return n.plug(address, policy, "")
 }
 
-func (n *Network) plug(address netip.Addr, policy *podv1.NetworkPolicy, alias string) (*os.File, error) {
+// makeWay puts a policy in force for an address, and frees the name of its tap. It needs n.mu.
+func (n *Network) makeWay(address netip.Addr, policy *podv1.NetworkPolicy) error {
 	if !address.Is4() {
-		return nil, fmt.Errorf("%w: the pod's address %s is not IPv4", ErrInvalid, address)
+		return fmt.Errorf("%w: the pod's address %s is not IPv4", ErrInvalid, address)
 	}
-	n.mu.Lock()
-	defer n.mu.Unlock()
 	// A file of an earlier pod with this address must not come back to life with the tap.
 	if _, known := n.policies[address]; !known {
 		if err := n.store.remove(policyFile(address)); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	if err := n.setPolicy(address, policy); err != nil {
-		return nil, err
+		return err
 	}
-	if err := deleteLink(tapName(address)); err != nil {
+	return deleteLink(tapName(address))
+}
+
+func (n *Network) plug(address netip.Addr, policy *podv1.NetworkPolicy, alias string) (*os.File, error) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if err := n.makeWay(address, policy); err != nil {
 		return nil, err
 	}
 	tap, err := openTap(tapName(address))

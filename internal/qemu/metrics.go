@@ -26,7 +26,7 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 			Name: "vmpool_qemu_info", Help: "What new VMs run on.",
 		}, []string{"accelerator", "qemu_version", "guest_kernel"}),
 		launches: factory.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "vmpool_qemu_launch_seconds", Help: "Time until a VM's processors run, by boot: template, cold or snapshot.",
+			Name: "vmpool_qemu_launch_seconds", Help: "Time until a VM's processors run, by boot: warm, template, cold or snapshot.",
 			Buckets: prometheus.ExponentialBuckets(0.025, 2, 12),
 		}, []string{"boot"}),
 		templateBuilds: factory.NewHistogramVec(prometheus.HistogramOpts{

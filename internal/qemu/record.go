@@ -154,8 +154,8 @@ func writeJSON[T any](path string, value T) error {
 	return atomicfile.Write(path, append(content, '\n'), 0o600)
 }
 
-// linkTo returns the link for a VM's directory, and its target. That is relative, so that it holds
-// wherever the state directory is mounted.
+// linkTo returns the link for a VM's directory, which need not exist, and its target. That is
+// relative, so that it holds wherever the state directory is mounted.
 func (s layout) linkTo(dir string) (link, target string, err error) {
 	from, err := filepath.EvalSymlinks(s.links())
 	if err != nil {
@@ -164,10 +164,15 @@ func (s layout) linkTo(dir string) (link, target string, err error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return "", "", err
 	}
-	if dir, err = filepath.EvalSymlinks(dir); err != nil {
+	resolved, err := filepath.EvalSymlinks(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		resolved, err = filepath.EvalSymlinks(filepath.Dir(dir))
+		resolved = filepath.Join(resolved, filepath.Base(dir))
+	}
+	if err != nil {
 		return "", "", err
 	}
-	target, err = filepath.Rel(from, dir)
+	target, err = filepath.Rel(from, resolved)
 	return filepath.Join(s.links(), fmt.Sprintf("%.16x", sha256.Sum256([]byte(target)))), target, err
 }
 

@@ -76,15 +76,23 @@ func checkSize(vcpus uint32, memoryBytes int64) error {
 // only this call. After a failure nothing runs, and Destroy removes the files.
 func (l *Launcher) Start(ctx context.Context, spec Spec) (*VM, error) {
 	began := time.Now()
+	vm, boot, err := l.start(ctx, spec)
+	if err == nil {
+		l.metrics.launches.WithLabelValues(boot).Observe(time.Since(began).Seconds())
+	}
+	return vm, err
+}
+
+func (l *Launcher) start(ctx context.Context, spec Spec) (_ *VM, boot string, _ error) {
 	if err := spec.check(); err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	if err := l.vacate(ctx, spec.Dir); err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	disk, err := l.openWritableDisk(ctx, spec.Dir, spec.Machine.DiskBytes)
 	if err != nil {
-		return nil, fmt.Errorf("make the VM's disk: %w", err)
+		return nil, "", fmt.Errorf("make the VM's disk: %w", err)
 	}
 	defer disk.Close()
 	plan := l.planFor(spec, disk)
@@ -93,25 +101,23 @@ func (l *Launcher) Start(ctx context.Context, spec Spec) (*VM, error) {
 	if !l.config.ColdBoot && !spec.ColdBoot {
 		var vm *VM
 		if vm, suspect, err = l.clone(ctx, plan, spec.FetchTemplate); err == nil {
-			l.metrics.launches.WithLabelValues("template").Observe(time.Since(began).Seconds())
-			return vm, nil
+			return vm, "template", nil
 		}
 		if ctx.Err() != nil {
-			return nil, err
+			return nil, "", err
 		}
 		l.metrics.fallbacks.Inc()
 		l.log.Warn("booting a VM without its template", "vm", spec.ID, "error", err)
 	}
 	vm, err := l.launch(ctx, plan)
 	if err != nil {
-		return nil, err
+		return nil, "", err
 	}
 	// Only now is it clear that the template was at fault, and not the host.
 	if suspect != nil {
 		l.templates.discard(suspect)
 	}
-	l.metrics.launches.WithLabelValues("cold").Observe(time.Since(began).Seconds())
-	return vm, nil
+	return vm, "cold", nil
 }
 
 func (l *Launcher) clone(ctx context.Context, plan launchPlan, fetch fetcher) (_ *VM, _ *template, err error) {
@@ -200,6 +206,8 @@ func (p launchPlan) limits() confine.Limits {
 	return limits
 }
 
+func cgroupName(id string, user uint32) string { return fmt.Sprintf("%s-%d", safeName(id), user) }
+
 func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err error) {
 	r := record{versioned: currentVersion, ID: plan.id, Shape: plan.shape, Bundle: plan.bundle.Digest, Images: plan.images, Snapshot: plan.snapshot}
 	if plan.template != nil {
@@ -221,7 +229,7 @@ func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err erro
 	if r.UID, err = confine.FreeUID(); err != nil {
 		return nil, err
 	}
-	cgroup := fmt.Sprintf("%s-%d", safeName(plan.id), r.UID)
+	cgroup := cgroupName(plan.id, r.UID)
 	r.Cgroups = l.cgroups.Dirs(cgroup)
 	if err := l.state.register(plan.dir); err != nil {
 		return nil, err

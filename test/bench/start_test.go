@@ -18,6 +18,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
+	"github.com/vmpool/vmpool/internal/host/config"
 	"github.com/vmpool/vmpool/test/e2e/harness"
 )
 
@@ -26,6 +27,8 @@ const (
 	burstRounds = 3
 	burstPods   = 30
 	idlePods    = 50
+
+	stocklessPool = "stockless"
 )
 
 // A side sends a pod to what is measured, or to its reference.
@@ -33,26 +36,34 @@ type side func(*corev1.Pod) *corev1.Pod
 
 func onPool(pod *corev1.Pod) *corev1.Pod { return pod }
 
+func withoutStock(pod *corev1.Pod) *corev1.Pod { return harness.OnPool(pod, stocklessPool) }
+
 // A race times the same pods on the pool and on the stock kubelet.
 type race struct {
 	*harness.Env
+	// host is the one with warm VMs.
+	host  string
 	named int
 }
 
 // TestStartingPods takes turns between the pool and the kubelet, so that both meet the same machine.
 func TestStartingPods(t *testing.T) {
-	e := harness.Private(t, "--hosts=1", "--controllers=1", "--host-memory=32Gi", "--host-cpu=32", "--real-node")
-	r := &race{Env: e}
-	// These leave each side with the image, and the host with the template.
-	for _, on := range []side{onPool, harness.OnRealNode} {
-		r.delete(r.start(on, 1))
-	}
-	compare := func(name string, rounds int, atMost float64, round func(side) time.Duration) {
+	e := harness.Private(t, "--pools="+harness.DefaultPool+","+stocklessPool, "--hosts=0", "--controllers=1", "--host-memory=32Gi", "--host-cpu=32", "--real-node")
+	host, err := e.AddOutsideHost(t.Context(), harness.DefaultPool, fmt.Sprint("--warm-vms=", config.DefaultWarmVMs))
+	require.NoError(t, err)
+	_, err = e.AddOutsideHost(t.Context(), stocklessPool, "--warm-vms=0")
+	require.NoError(t, err)
+	r := &race{Env: e, host: host}
+	// These leave each side with the image, and the hosts with the template and their stock.
+	r.delete(r.start(onPool, burstPods))
+	r.delete(r.start(withoutStock, 1))
+	r.delete(r.start(harness.OnRealNode, 1))
+	compare := func(name string, on side, rounds int, atMost float64, round func(side) time.Duration) {
 		t.Run(name, func(t *testing.T) {
 			r.Env = e.For(t)
 			var ours, reference []time.Duration
 			for range rounds {
-				ours, reference = append(ours, round(onPool)), append(reference, round(harness.OnRealNode))
+				ours, reference = append(ours, round(on)), append(reference, round(harness.OnRealNode))
 			}
 			report(t, figure{name: name, unit: seconds, ours: timings(ours), reference: timings(reference), atMost: atMost})
 		})
@@ -65,17 +76,17 @@ func TestStartingPods(t *testing.T) {
 		}
 	}
 
-	compare("create to Ready", startRounds, 0.5, timeStart(1))
-	compare(fmt.Sprint(burstPods, " pods to Ready"), burstRounds, 1.5, timeStart(burstPods))
-	compare("create to Succeeded", startRounds, 1, func(on side) time.Duration {
+	compare("create to Ready", onPool, startRounds, 0.5, timeStart(1))
+	compare("the same with no warm VM", withoutStock, startRounds, 1.5, timeStart(1))
+	compare(fmt.Sprint(burstPods, " pods to Ready"), onPool, burstRounds, 1.5, timeStart(burstPods))
+	compare("create to Succeeded", onPool, startRounds, 1, func(on side) time.Duration {
 		pods := r.pods(on, 1, "true")
 		defer r.delete(pods)
 		return r.time(pods, r.create, hasSucceeded)
 	})
-	compare("delete to gone", startRounds, 1, func(on side) time.Duration { return r.delete(r.start(on, 1)) })
+	compare("delete to gone", onPool, startRounds, 1, func(on side) time.Duration { return r.delete(r.start(on, 1)) })
 	t.Run("memory", func(t *testing.T) {
 		r.Env = e.For(t)
-		host := r.Hosts(harness.DefaultPool, 1)[0]
 		r.awaitQuiet()
 		before := r.proportionalMemory(host)
 		defer r.delete(r.start(onPool, idlePods))
@@ -153,8 +164,9 @@ func (r *race) time(pods []*corev1.Pod, act func(context.Context, *corev1.Pod) e
 	return 0
 }
 
-// awaitQuiet keeps what one side does after a round out of the other's time.
+// awaitQuiet keeps what one side does after a round, such as restocking, out of the other's time.
 func (r *race) awaitQuiet() {
+	r.WaitStocked(r.host, 0)
 	const window, maxBusyShare = 300 * time.Millisecond, 0.35
 	r.Eventually("the machine to be quiet", func() error {
 		idleBefore, allBefore := r.processorTicks()

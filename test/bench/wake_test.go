@@ -35,7 +35,7 @@ const (
 func TestWakingAnIdlePod(t *testing.T) {
 	e := harness.Private(t, "--pools="+harness.DefaultPool+","+coldPool, "--hosts=0", "--controllers=1")
 	hosts := e.Hosts(harness.DefaultPool, 2)
-	coldHost, err := e.AddOutsideHost(t.Context(), coldPool, "--cold-boot")
+	coldHost, err := e.AddOutsideHost(t.Context(), coldPool, "--cold-boot", "--warm-vms=0")
 	require.NoError(t, err)
 	// These leave each host with the image, and the first two with the template.
 	for pool, names := range map[string][]string{harness.DefaultPool: hosts, coldPool: {coldHost}} {

@@ -195,14 +195,14 @@ func wakeWithAFlippedBit(k *keeper, host string, _ []string) {
 	added := addedChunks(k.Env, host, chunks)
 	require.NotEmpty(k.T, added)
 	path := slices.MaxFunc(slices.Collect(maps.Keys(added)), func(a, b string) int { return int(added[a] - added[b]) })
-	found := hostMetric(k.Env, host, damagedChunksMetric, nil)
+	found := k.HostMetric(host, damagedChunksMetric, nil)
 	content, err := os.ReadFile(path)
 	require.NoError(k.T, err)
 	content[len(content)/2] ^= 1
 	require.NoError(k.T, os.WriteFile(path, content, 0o600))
 
 	k.wakeOn(host, "null")
-	assert.Greater(k.T, hostMetric(k.Env, host, damagedChunksMetric, nil), found)
+	assert.Greater(k.T, k.HostMetric(host, damagedChunksMetric, nil), found)
 }
 
 func wakeAfterADrainAndALoss(k *keeper, doomed string, others []string) {

@@ -56,7 +56,7 @@ func TestAHostileGuestHarmsOnlyItsOwnPod(t *testing.T) {
 		// Outside a VM, these scripts would strike the machine that runs the test.
 		require.NotEmpty(t, e.VMProcess(hostile[name]), "the VM that %s", name)
 	}
-	reconnects := func() float64 { return hostMetric(e, host, "vmpool_host_guest_reconnects_total", nil) }
+	reconnects := func() float64 { return e.HostMetric(host, "vmpool_host_guest_reconnects_total", nil) }
 	hostd, neighbourVM, reconnectsBefore := hostdProcess(e, host), e.VMProcess(neighbour), reconnects()
 	var triggers strings.Builder
 	for _, pod := range hostile {

@@ -162,7 +162,7 @@ func testImageCollection(e *harness.Env) {
 	host := harness.HostOf(pods["kept"])
 	waitForDisks := func(want float64) {
 		e.Eventually(fmt.Sprint(want, " image disks"), func() error {
-			if disks := hostMetric(e, host, "vmpool_image_cache_disks", nil); disks != want {
+			if disks := e.HostMetric(host, "vmpool_image_cache_disks", nil); disks != want {
 				return fmt.Errorf("there are %.0f", disks)
 			}
 			return nil

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -246,15 +247,24 @@ func TestDeletedPodsLeaveNothingOnTheHosts(t *testing.T) {
 	}
 }
 
-// remains returns, by kind, any VM or tap on a host, and whatever there bears a pod's address or UID.
+var (
+	podsTap    = regexp.MustCompile(`vmp[0-9a-f]{8}`)
+	warmCgroup = regexp.MustCompile(`(?m)^/sys/.*/vmpool/(warm-\d+)$`)
+)
+
+// remains returns, by kind, any VM, tap or cgroup on a host but those of its stock, and whatever
+// there bears a pod's address or UID.
 func remains(e *harness.Env, host string, pods ...*corev1.Pod) map[string]string {
 	found := map[string]string{}
+	waiting := map[string]bool{}
 	for _, process := range e.Processes(host) {
-		if process.IsQEMU() {
+		if process.VM.Waiting {
+			waiting[process.VM.Cgroup] = true
+		} else if process.IsQEMU() {
 			found["VM"] = process.PID
 		}
 	}
-	if taps := e.On(host, "ip", "-brief", "link", "show", "type", "tun"); strings.Contains(taps, "vmp") {
+	if taps := e.On(host, "ip", "-brief", "link", "show", "type", "tun"); podsTap.MatchString(taps) {
 		found["tap"] = taps
 	}
 	network := strings.FieldsFunc(e.On(host, "sh", "-c", "ip route show table all; ip neighbour; nft list ruleset"), func(r rune) bool {
@@ -262,6 +272,11 @@ func remains(e *harness.Env, host string, pods ...*corev1.Pod) map[string]string
 	})
 	// Files come and go under find, which then complains. Tombstones stay, to refuse late orders.
 	paths := harness.Try(e.CommandOn(host, "find", "/var/lib", "/var/log", "/sys/fs/cgroup", "-not", "-path", "*/tombstones/*")).Stdout
+	for _, match := range warmCgroup.FindAllStringSubmatch(paths, -1) {
+		if !waiting[match[1]] {
+			found["cgroup"] = match[0]
+		}
+	}
 	for _, pod := range pods {
 		if slices.Contains(network, pod.Status.PodIP) {
 			found["address"] = pod.Status.PodIP

@@ -19,8 +19,6 @@ import (
 	"testing"
 
 	"github.com/google/go-containerregistry/pkg/v1/empty"
-	"github.com/prometheus/common/expfmt"
-	"github.com/prometheus/common/model"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
@@ -112,29 +110,6 @@ func TestMetricsServerFeedsTopAndTheAutoscaler(t *testing.T) {
 	e.Kubectl("wait", "deployment/busy", "--for=jsonpath={.status.readyReplicas}=2", "--timeout="+harness.Patience.String())
 }
 
-// hostMetric returns the sum of those series of one of hostd's counters or gauges that have the given labels.
-func hostMetric(e *harness.Env, host, name string, labels map[string]string) (sum float64) {
-	machine, err := e.Machine(e.T.Context(), host)
-	require.NoError(e.T, err)
-	text, err := e.Get(e.T.Context(), host, "http://"+machine.Address.String()+":9811/metrics")
-	require.NoError(e.T, err)
-	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(strings.NewReader(text))
-	require.NoError(e.T, err)
-	for _, series := range families[name].GetMetric() {
-		matched := 0
-		for _, label := range series.GetLabel() {
-			if want, named := labels[label.GetName()]; named && want == label.GetValue() {
-				matched++
-			}
-		}
-		if matched == len(labels) {
-			sum += series.GetCounter().GetValue() + series.GetGauge().GetValue()
-		}
-	}
-	return sum
-}
-
 func TestUsageFiguresFollowWhatAPodDoes(t *testing.T) {
 	t.Parallel()
 	e := harness.Plain(t)
@@ -166,7 +141,7 @@ func TestUsageFiguresFollowWhatAPodDoes(t *testing.T) {
 	})
 
 	metric := func(pod *corev1.Pod, name string) float64 {
-		return hostMetric(e, harness.HostOf(pod), name, map[string]string{"namespace": pod.Namespace, "pod": pod.Name})
+		return e.HostMetric(harness.HostOf(pod), name, map[string]string{"namespace": pod.Namespace, "pod": pod.Name})
 	}
 	assert.Positive(t, metric(client, "vmpool_vm_cpu_seconds_total"))
 	assert.Greater(t, metric(client, "vmpool_vm_memory_bytes"), 16.0*mebibyte)
@@ -188,7 +163,7 @@ func TestEphemeralStorageLimitEvictsAPodThatNeverStopsWriting(t *testing.T) {
 	assert.Equal(t, "Evicted", pod.Status.Reason)
 	assert.Contains(t, pod.Status.Message, "16Mi")
 	e.Eventually("the host to free the pod's disk", func() error {
-		if used := hostMetric(e, harness.HostOf(pod), "vmpool_vm_disk_bytes", map[string]string{"namespace": pod.Namespace}); used > 0 {
+		if used := e.HostMetric(harness.HostOf(pod), "vmpool_vm_disk_bytes", map[string]string{"namespace": pod.Namespace}); used > 0 {
 			return fmt.Errorf("it takes %.0f bytes", used)
 		}
 		return nil

@@ -94,6 +94,7 @@ type Request struct {
 	//	*Request_ReadUsage
 	//	*Request_Freeze
 	//	*Request_Thaw
+	//	*Request_Rehearse
 	Call          isRequest_Call `protobuf_oneof:"call"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -226,6 +227,15 @@ func (x *Request) GetThaw() *Thaw {
 	return nil
 }
 
+func (x *Request) GetRehearse() *Rehearse {
+	if x != nil {
+		if x, ok := x.Call.(*Request_Rehearse); ok {
+			return x.Rehearse
+		}
+	}
+	return nil
+}
+
 type isRequest_Call interface {
 	isRequest_Call()
 }
@@ -279,6 +289,11 @@ type Request_Thaw struct {
 	Thaw *Thaw `protobuf:"bytes,10,opt,name=thaw,proto3,oneof"`
 }
 
+type Request_Rehearse struct {
+	// Answered with `update`, which has the stand-in's last status.
+	Rehearse *Rehearse `protobuf:"bytes,11,opt,name=rehearse,proto3,oneof"`
+}
+
 func (*Request_Hello) isRequest_Call() {}
 
 func (*Request_Prepare) isRequest_Call() {}
@@ -298,6 +313,8 @@ func (*Request_ReadUsage) isRequest_Call() {}
 func (*Request_Freeze) isRequest_Call() {}
 
 func (*Request_Thaw) isRequest_Call() {}
+
+func (*Request_Rehearse) isRequest_Call() {}
 
 type Response struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1623,11 +1640,66 @@ func (x *Thaw) GetSync() *Sync {
 	return nil
 }
 
+// Rehearse takes a VM that has had no Prepare through the start of a stand-in pod, so that the real
+// start finds its code translated and its pages mapped. The pod must end by itself. The writable
+// disk stays mounted, and all else is undone. After an Error the VM must not be used.
+type Rehearse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Prepare       *Prepare               `protobuf:"bytes,1,opt,name=prepare,proto3" json:"prepare,omitempty"`
+	Sync          *Sync                  `protobuf:"bytes,2,opt,name=sync,proto3" json:"sync,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rehearse) Reset() {
+	*x = Rehearse{}
+	mi := &file_api_guest_v1_guest_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rehearse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rehearse) ProtoMessage() {}
+
+func (x *Rehearse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_guest_v1_guest_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rehearse.ProtoReflect.Descriptor instead.
+func (*Rehearse) Descriptor() ([]byte, []int) {
+	return file_api_guest_v1_guest_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *Rehearse) GetPrepare() *Prepare {
+	if x != nil {
+		return x.Prepare
+	}
+	return nil
+}
+
+func (x *Rehearse) GetSync() *Sync {
+	if x != nil {
+		return x.Sync
+	}
+	return nil
+}
+
 var File_api_guest_v1_guest_proto protoreflect.FileDescriptor
 
 const file_api_guest_v1_guest_proto_rawDesc = "" +
 	"\n" +
-	"\x18api/guest/v1/guest.proto\x12\x0fvmpool.guest.v1\x1a\x14api/pod/v1/pod.proto\x1a\x17api/pod/v1/status.proto\x1a\x17api/pod/v1/stream.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\x04\n" +
+	"\x18api/guest/v1/guest.proto\x12\x0fvmpool.guest.v1\x1a\x14api/pod/v1/pod.proto\x1a\x17api/pod/v1/status.proto\x1a\x17api/pod/v1/stream.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xcc\x04\n" +
 	"\aRequest\x12.\n" +
 	"\x05hello\x18\x01 \x01(\v2\x16.vmpool.guest.v1.HelloH\x00R\x05hello\x124\n" +
 	"\aprepare\x18\x02 \x01(\v2\x18.vmpool.guest.v1.PrepareH\x00R\aprepare\x12+\n" +
@@ -1640,7 +1712,8 @@ const file_api_guest_v1_guest_proto_rawDesc = "" +
 	"read_usage\x18\b \x01(\v2\x1a.vmpool.guest.v1.ReadUsageH\x00R\treadUsage\x121\n" +
 	"\x06freeze\x18\t \x01(\v2\x17.vmpool.guest.v1.FreezeH\x00R\x06freeze\x12+\n" +
 	"\x04thaw\x18\n" +
-	" \x01(\v2\x15.vmpool.guest.v1.ThawH\x00R\x04thawB\x06\n" +
+	" \x01(\v2\x15.vmpool.guest.v1.ThawH\x00R\x04thaw\x127\n" +
+	"\brehearse\x18\v \x01(\v2\x19.vmpool.guest.v1.RehearseH\x00R\brehearseB\x06\n" +
 	"\x04call\"\xa0\x03\n" +
 	"\bResponse\x12.\n" +
 	"\x05error\x18\x01 \x01(\v2\x16.vmpool.guest.v1.ErrorH\x00R\x05error\x12+\n" +
@@ -1738,6 +1811,9 @@ const file_api_guest_v1_guest_proto_rawDesc = "" +
 	"\x06offset\x18\x03 \x01(\x04R\x06offset\"e\n" +
 	"\x04Thaw\x122\n" +
 	"\aprepare\x18\x01 \x01(\v2\x18.vmpool.guest.v1.PrepareR\aprepare\x12)\n" +
+	"\x04sync\x18\x02 \x01(\v2\x15.vmpool.guest.v1.SyncR\x04sync\"i\n" +
+	"\bRehearse\x122\n" +
+	"\aprepare\x18\x01 \x01(\v2\x18.vmpool.guest.v1.PrepareR\aprepare\x12)\n" +
 	"\x04sync\x18\x02 \x01(\v2\x15.vmpool.guest.v1.SyncR\x04syncB/Z-github.com/vmpool/vmpool/api/guest/v1;guestv1b\x06proto3"
 
 var (
@@ -1753,7 +1829,7 @@ func file_api_guest_v1_guest_proto_rawDescGZIP() []byte {
 }
 
 var file_api_guest_v1_guest_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_api_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_api_guest_v1_guest_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_api_guest_v1_guest_proto_goTypes = []any{
 	(Error_Code)(0),               // 0: vmpool.guest.v1.Error.Code
 	(*Request)(nil),               // 1: vmpool.guest.v1.Request
@@ -1777,16 +1853,17 @@ var file_api_guest_v1_guest_proto_goTypes = []any{
 	(*Frozen)(nil),                // 19: vmpool.guest.v1.Frozen
 	(*LogEnd)(nil),                // 20: vmpool.guest.v1.LogEnd
 	(*Thaw)(nil),                  // 21: vmpool.guest.v1.Thaw
-	nil,                           // 22: vmpool.guest.v1.Sync.ImagesEntry
-	(*v1.StreamTarget)(nil),       // 23: vmpool.pod.v1.StreamTarget
-	(*v1.StreamInput)(nil),        // 24: vmpool.pod.v1.StreamInput
-	(*v1.StreamOutput)(nil),       // 25: vmpool.pod.v1.StreamOutput
-	(*v1.Usage)(nil),              // 26: vmpool.pod.v1.Usage
-	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
-	(*v1.Pod)(nil),                // 28: vmpool.pod.v1.Pod
-	(*v1.Status)(nil),             // 29: vmpool.pod.v1.Status
-	(*v1.Waiting)(nil),            // 30: vmpool.pod.v1.Waiting
-	(*v1.Event)(nil),              // 31: vmpool.pod.v1.Event
+	(*Rehearse)(nil),              // 22: vmpool.guest.v1.Rehearse
+	nil,                           // 23: vmpool.guest.v1.Sync.ImagesEntry
+	(*v1.StreamTarget)(nil),       // 24: vmpool.pod.v1.StreamTarget
+	(*v1.StreamInput)(nil),        // 25: vmpool.pod.v1.StreamInput
+	(*v1.StreamOutput)(nil),       // 26: vmpool.pod.v1.StreamOutput
+	(*v1.Usage)(nil),              // 27: vmpool.pod.v1.Usage
+	(*timestamppb.Timestamp)(nil), // 28: google.protobuf.Timestamp
+	(*v1.Pod)(nil),                // 29: vmpool.pod.v1.Pod
+	(*v1.Status)(nil),             // 30: vmpool.pod.v1.Status
+	(*v1.Waiting)(nil),            // 31: vmpool.pod.v1.Waiting
+	(*v1.Event)(nil),              // 32: vmpool.pod.v1.Event
 }
 var file_api_guest_v1_guest_proto_depIdxs = []int32{
 	5,  // 0: vmpool.guest.v1.Request.hello:type_name -> vmpool.guest.v1.Hello
@@ -1794,42 +1871,45 @@ var file_api_guest_v1_guest_proto_depIdxs = []int32{
 	9,  // 2: vmpool.guest.v1.Request.sync:type_name -> vmpool.guest.v1.Sync
 	13, // 3: vmpool.guest.v1.Request.watch:type_name -> vmpool.guest.v1.Watch
 	15, // 4: vmpool.guest.v1.Request.read_log:type_name -> vmpool.guest.v1.ReadLog
-	23, // 5: vmpool.guest.v1.Request.stream:type_name -> vmpool.pod.v1.StreamTarget
-	24, // 6: vmpool.guest.v1.Request.input:type_name -> vmpool.pod.v1.StreamInput
+	24, // 5: vmpool.guest.v1.Request.stream:type_name -> vmpool.pod.v1.StreamTarget
+	25, // 6: vmpool.guest.v1.Request.input:type_name -> vmpool.pod.v1.StreamInput
 	17, // 7: vmpool.guest.v1.Request.read_usage:type_name -> vmpool.guest.v1.ReadUsage
 	18, // 8: vmpool.guest.v1.Request.freeze:type_name -> vmpool.guest.v1.Freeze
 	21, // 9: vmpool.guest.v1.Request.thaw:type_name -> vmpool.guest.v1.Thaw
-	3,  // 10: vmpool.guest.v1.Response.error:type_name -> vmpool.guest.v1.Error
-	4,  // 11: vmpool.guest.v1.Response.done:type_name -> vmpool.guest.v1.Done
-	6,  // 12: vmpool.guest.v1.Response.hello:type_name -> vmpool.guest.v1.HelloReply
-	14, // 13: vmpool.guest.v1.Response.update:type_name -> vmpool.guest.v1.Update
-	16, // 14: vmpool.guest.v1.Response.log:type_name -> vmpool.guest.v1.LogChunk
-	25, // 15: vmpool.guest.v1.Response.output:type_name -> vmpool.pod.v1.StreamOutput
-	26, // 16: vmpool.guest.v1.Response.usage:type_name -> vmpool.pod.v1.Usage
-	19, // 17: vmpool.guest.v1.Response.frozen:type_name -> vmpool.guest.v1.Frozen
-	0,  // 18: vmpool.guest.v1.Error.code:type_name -> vmpool.guest.v1.Error.Code
-	27, // 19: vmpool.guest.v1.Prepare.now:type_name -> google.protobuf.Timestamp
-	8,  // 20: vmpool.guest.v1.Prepare.writable_disk:type_name -> vmpool.guest.v1.Disk
-	8,  // 21: vmpool.guest.v1.Prepare.modules_disk:type_name -> vmpool.guest.v1.Disk
-	28, // 22: vmpool.guest.v1.Sync.pod:type_name -> vmpool.pod.v1.Pod
-	22, // 23: vmpool.guest.v1.Sync.images:type_name -> vmpool.guest.v1.Sync.ImagesEntry
-	29, // 24: vmpool.guest.v1.Sync.previous:type_name -> vmpool.pod.v1.Status
-	11, // 25: vmpool.guest.v1.ContainerImage.disk:type_name -> vmpool.guest.v1.ImageDisk
-	30, // 26: vmpool.guest.v1.ContainerImage.waiting:type_name -> vmpool.pod.v1.Waiting
-	8,  // 27: vmpool.guest.v1.ImageDisk.disk:type_name -> vmpool.guest.v1.Disk
-	12, // 28: vmpool.guest.v1.ImageDisk.config:type_name -> vmpool.guest.v1.ImageConfig
-	29, // 29: vmpool.guest.v1.Update.status:type_name -> vmpool.pod.v1.Status
-	31, // 30: vmpool.guest.v1.Update.events:type_name -> vmpool.pod.v1.Event
-	29, // 31: vmpool.guest.v1.Frozen.status:type_name -> vmpool.pod.v1.Status
-	20, // 32: vmpool.guest.v1.Frozen.logs:type_name -> vmpool.guest.v1.LogEnd
-	7,  // 33: vmpool.guest.v1.Thaw.prepare:type_name -> vmpool.guest.v1.Prepare
-	9,  // 34: vmpool.guest.v1.Thaw.sync:type_name -> vmpool.guest.v1.Sync
-	10, // 35: vmpool.guest.v1.Sync.ImagesEntry.value:type_name -> vmpool.guest.v1.ContainerImage
-	36, // [36:36] is the sub-list for method output_type
-	36, // [36:36] is the sub-list for method input_type
-	36, // [36:36] is the sub-list for extension type_name
-	36, // [36:36] is the sub-list for extension extendee
-	0,  // [0:36] is the sub-list for field type_name
+	22, // 10: vmpool.guest.v1.Request.rehearse:type_name -> vmpool.guest.v1.Rehearse
+	3,  // 11: vmpool.guest.v1.Response.error:type_name -> vmpool.guest.v1.Error
+	4,  // 12: vmpool.guest.v1.Response.done:type_name -> vmpool.guest.v1.Done
+	6,  // 13: vmpool.guest.v1.Response.hello:type_name -> vmpool.guest.v1.HelloReply
+	14, // 14: vmpool.guest.v1.Response.update:type_name -> vmpool.guest.v1.Update
+	16, // 15: vmpool.guest.v1.Response.log:type_name -> vmpool.guest.v1.LogChunk
+	26, // 16: vmpool.guest.v1.Response.output:type_name -> vmpool.pod.v1.StreamOutput
+	27, // 17: vmpool.guest.v1.Response.usage:type_name -> vmpool.pod.v1.Usage
+	19, // 18: vmpool.guest.v1.Response.frozen:type_name -> vmpool.guest.v1.Frozen
+	0,  // 19: vmpool.guest.v1.Error.code:type_name -> vmpool.guest.v1.Error.Code
+	28, // 20: vmpool.guest.v1.Prepare.now:type_name -> google.protobuf.Timestamp
+	8,  // 21: vmpool.guest.v1.Prepare.writable_disk:type_name -> vmpool.guest.v1.Disk
+	8,  // 22: vmpool.guest.v1.Prepare.modules_disk:type_name -> vmpool.guest.v1.Disk
+	29, // 23: vmpool.guest.v1.Sync.pod:type_name -> vmpool.pod.v1.Pod
+	23, // 24: vmpool.guest.v1.Sync.images:type_name -> vmpool.guest.v1.Sync.ImagesEntry
+	30, // 25: vmpool.guest.v1.Sync.previous:type_name -> vmpool.pod.v1.Status
+	11, // 26: vmpool.guest.v1.ContainerImage.disk:type_name -> vmpool.guest.v1.ImageDisk
+	31, // 27: vmpool.guest.v1.ContainerImage.waiting:type_name -> vmpool.pod.v1.Waiting
+	8,  // 28: vmpool.guest.v1.ImageDisk.disk:type_name -> vmpool.guest.v1.Disk
+	12, // 29: vmpool.guest.v1.ImageDisk.config:type_name -> vmpool.guest.v1.ImageConfig
+	30, // 30: vmpool.guest.v1.Update.status:type_name -> vmpool.pod.v1.Status
+	32, // 31: vmpool.guest.v1.Update.events:type_name -> vmpool.pod.v1.Event
+	30, // 32: vmpool.guest.v1.Frozen.status:type_name -> vmpool.pod.v1.Status
+	20, // 33: vmpool.guest.v1.Frozen.logs:type_name -> vmpool.guest.v1.LogEnd
+	7,  // 34: vmpool.guest.v1.Thaw.prepare:type_name -> vmpool.guest.v1.Prepare
+	9,  // 35: vmpool.guest.v1.Thaw.sync:type_name -> vmpool.guest.v1.Sync
+	7,  // 36: vmpool.guest.v1.Rehearse.prepare:type_name -> vmpool.guest.v1.Prepare
+	9,  // 37: vmpool.guest.v1.Rehearse.sync:type_name -> vmpool.guest.v1.Sync
+	10, // 38: vmpool.guest.v1.Sync.ImagesEntry.value:type_name -> vmpool.guest.v1.ContainerImage
+	39, // [39:39] is the sub-list for method output_type
+	39, // [39:39] is the sub-list for method input_type
+	39, // [39:39] is the sub-list for extension type_name
+	39, // [39:39] is the sub-list for extension extendee
+	0,  // [0:39] is the sub-list for field type_name
 }
 
 func init() { file_api_guest_v1_guest_proto_init() }
@@ -1848,6 +1928,7 @@ func file_api_guest_v1_guest_proto_init() {
 		(*Request_ReadUsage)(nil),
 		(*Request_Freeze)(nil),
 		(*Request_Thaw)(nil),
+		(*Request_Rehearse)(nil),
 	}
 	file_api_guest_v1_guest_proto_msgTypes[1].OneofWrappers = []any{
 		(*Response_Error)(nil),
@@ -1869,7 +1950,7 @@ func file_api_guest_v1_guest_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_guest_v1_guest_proto_rawDesc), len(file_api_guest_v1_guest_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   22,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -23,7 +23,7 @@ import (
 )
 
 // recipeVersion is part of the cache's key. Raise it when the same inputs are to give other bytes.
-const recipeVersion = 3
+const recipeVersion = 4
 
 // Options says what to build.
 type Options struct {

@@ -217,5 +217,8 @@ func (s *moduleSet) writeDisk(target string) error {
 			return fmt.Errorf("write %s: %w", target, err)
 		}
 	}
+	if err := addStandIn(writer); err != nil {
+		return fmt.Errorf("write %s: %w", target, err)
+	}
 	return writer.Close()
 }

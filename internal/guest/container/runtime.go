@@ -47,8 +47,9 @@ type Runtime struct {
 	disks  system.Disks
 	masks  masks
 	// null is the agent's /dev/null. A container's own could be any device, which the agent may open.
-	null   *os.File
-	images map[uint32]string // roots by slot
+	null        *os.File
+	images      map[uint32]string // roots by slot
+	diskMounted bool
 	// attempts numbers directories and cgroups, which may outlast their run for a moment.
 	attempts int
 	// written is what the agent last put in each of the pod's files.
@@ -86,10 +87,14 @@ func NewRuntime(disks system.Disks, memory int64) (*Runtime, error) {
 	}, nil
 }
 
-// MountDisk mounts the writable disk, and clears what the containers of a crashed VM left on it.
+// MountDisk mounts the writable disk, unless a rehearsal has, and clears what the containers of a
+// crashed VM left on it.
 func (r *Runtime) MountDisk(disk *guestv1.Disk) error {
+	if r.diskMounted {
+		return nil
+	}
 	// Zeroing inode tables would fill in the sparse file, and discarding gives space back to it.
-	if err := r.disks.Mount(disk, DiskDir, 0, "noinit_itable,discard"); err != nil {
+	if err := r.disks.Mount(disk, DiskDir, 0, "noinit_itable,no_prefetch_block_bitmaps,discard"); err != nil {
 		return err
 	}
 	if err := checkDiskFormat(DiskDir); err != nil {
@@ -98,7 +103,23 @@ func (r *Runtime) MountDisk(disk *guestv1.Disk) error {
 	if err := system.Mount("", DiskDir, "", unix.MS_SHARED, ""); err != nil {
 		return err
 	}
-	return os.RemoveAll(runsDir)
+	if err := os.RemoveAll(runsDir); err != nil {
+		return err
+	}
+	r.diskMounted = true
+	return nil
+}
+
+// Forget removes what a stand-in pod has left, once its containers are removed.
+func (r *Runtime) Forget() error {
+	err := r.Volumes.Clear()
+	for _, root := range r.images {
+		err = errors.Join(err, unix.Unmount(filepath.Dir(root), 0), os.Remove(filepath.Dir(root)))
+	}
+	clear(r.images)
+	clear(r.written)
+	r.attempts = 0
+	return err
 }
 
 func (r *Runtime) mountImage(disk *guestv1.Disk) (string, error) {

@@ -50,7 +50,13 @@ type Supervisor struct {
 
 // New starts a supervisor that waits for its pod.
 func New(runtime *container.Runtime) *Supervisor {
-	s := &Supervisor{
+	s := newIdle(runtime)
+	go s.loop()
+	return s
+}
+
+func newIdle(runtime *container.Runtime) *Supervisor {
+	return &Supervisor{
 		runtime: runtime,
 		changes: make(chan func(), 16),
 		orders:  make(chan func()),
@@ -59,8 +65,6 @@ func New(runtime *container.Runtime) *Supervisor {
 		runs:    map[string][]*run{},
 		changed: make(chan struct{}),
 	}
-	go s.loop()
-	return s
 }
 
 // Sync replaces the desired state.

@@ -99,6 +99,12 @@ func (s *Set) Settle() error {
 	return nil
 }
 
+// Clear removes every volume.
+func (s *Set) Clear() error {
+	s.Bequeath(nil)
+	return s.Settle()
+}
+
 func (d *directory) move(path string) error {
 	if path == d.path {
 		return nil

@@ -10,6 +10,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -24,6 +25,9 @@ import (
 	"github.com/vmpool/vmpool/internal/qemu"
 	"github.com/vmpool/vmpool/internal/tracing"
 )
+
+// DefaultWarmVMs is the default of warm-vms.
+const DefaultWarmVMs = 16
 
 // Settings is all that an operator can set.
 type Settings struct {
@@ -42,6 +46,7 @@ type Settings struct {
 	LogBytesPerSecond int64
 	LogLevel          slog.Level
 	Capacity          capacity.Policy
+	WarmVMs           int
 	Snapshots         snapshots.Limits
 	Tracing           tracing.Settings
 	// PprofAddress is not valid while profiles are off.
@@ -134,6 +139,7 @@ func (s *Settings) defineVMs() {
 	defineSwitch(f, &v.AllowEmulation, "allow-emulation", "run VMs without KVM if it does not work, which is no security boundary")
 	define(f, &v.CPUModel, "cpu-model", "model", "", parseCPUModel, "the processor that guests see; hosts can share snapshots only if it is the same")
 	defineSwitch(f, &v.ColdBoot, "cold-boot", "boot every VM instead of cloning a template")
+	define(f, &s.WarmVMs, "warm-vms", "count", strconv.Itoa(DefaultWarmVMs), between(0, 100), "most VMs of one size that are kept ready for new pods, in memory that no pod has claimed")
 	defineSwitch(f, &v.Contained, "contained", "hostd runs in a container, which VMs must outlive")
 	define(f, &v.CgroupParent, "cgroup-parent", "cgroup", qemu.DefaultCgroupParent, parseText, "the cgroup under which each VM gets its own")
 	define(f, &v.DiskBytesPerSecond, "vm-disk-bytes-per-second", "size", "", sizeOf("64Ki", true), "cap on each VM's disk throughput")

@@ -57,6 +57,7 @@ type daemon struct {
 	keeper    *keeper.Supervisor
 	lease     worker.Lease
 	machines  *machines
+	warm      *warmVMs
 	images    *image.Store
 	snapshots *snapshots.Holder
 	transfers *transfers
@@ -181,6 +182,8 @@ func (d *daemon) runHost(ctx context.Context) error {
 		Registerer:     d.registry,
 	})
 	d.machines.sharer = d.sharer
+	d.warm = newWarmVMs(d.machines, d.network, d.settings.WarmVMs)
+	d.machines.makeRoom = d.warm.MakeRoom
 	defer d.machines.close()
 	var background sync.WaitGroup
 	defer background.Wait()
@@ -199,6 +202,8 @@ func (d *daemon) runHost(ctx context.Context) error {
 		return err
 	}
 	defer d.host.Close()
+	d.warm.host.Store(d.host)
+	background.Go(func() { d.warm.Run(ctx) })
 	d.ready.set(errNotJoined)
 	close(started)
 	return group.Wait()
@@ -208,6 +213,7 @@ func (d *daemon) startHost() (err error) {
 	d.host, err = host.Start(host.Config{
 		Workers: &worker.Environment{
 			Machines:          d.machines,
+			Stock:             d.warm,
 			Lease:             &d.lease,
 			Images:            images{d.images, d.sharer},
 			Network:           vmNetwork{d.network},

@@ -39,7 +39,7 @@ func TestAHostOnRealVMs(t *testing.T) {
 	survivor := r.pod(1, always, "echo >> /data/starts; sync; echo start $(wc -l < /data/starts); "+idle)
 	r.ensure(survivor)
 	for _, step := range []func(*testing.T, *rig, *podv1.Pod){
-		restartsKeepVMsAndLogs, lostVMsComeBack, frozenVMsAreKilled, healthAndDoctor, cleanupEndsEverything,
+		restartsKeepVMsAndLogs, lostVMsComeBack, frozenVMsAreKilled, warmVMsAreAsGoodAsNew, warmVMsMakeWay, healthAndDoctor, cleanupEndsEverything,
 	} {
 		step(t, r, survivor)
 	}

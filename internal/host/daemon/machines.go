@@ -34,6 +34,8 @@ const (
 type machines struct {
 	config qemu.Config
 	sharer *share.Sharer
+	// makeRoom frees the memory that warm VMs hold of a new pod's.
+	makeRoom func()
 	// tried is closed after the first attempt to open the launcher.
 	tried chan struct{}
 
@@ -113,12 +115,18 @@ func (m *machines) awaitReady(ctx context.Context) (*qemu.Launcher, error) {
 	}
 }
 
+// awaitRoom is awaitReady for the start of a pod's VM.
+func (m *machines) awaitRoom(ctx context.Context) (*qemu.Launcher, error) {
+	m.makeRoom()
+	return m.awaitReady(ctx)
+}
+
 func (m *machines) spec(uid string, size *podv1.Machine, tap *os.File) qemu.Spec {
 	return qemu.Spec{ID: uid, Dir: vmDir(m.config.StateDir, uid), Machine: size, Tap: tap}
 }
 
 func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, shared []*snapshotv1.Source) (worker.VM, error) {
-	launcher, err := m.awaitReady(ctx)
+	launcher, err := m.awaitRoom(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -128,7 +136,7 @@ func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, t
 }
 
 func (m *machines) Restore(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, from worker.Restoration) (worker.VM, error) {
-	launcher, err := m.awaitReady(ctx)
+	launcher, err := m.awaitRoom(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -136,7 +144,7 @@ func (m *machines) Restore(ctx context.Context, uid string, size *podv1.Machine,
 }
 
 func (m *machines) Receive(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, from worker.Restoration, stream io.ReadWriteCloser) (worker.VM, error) {
-	launcher, err := m.awaitReady(ctx)
+	launcher, err := m.awaitRoom(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -32,6 +32,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/devcluster"
 	devimages "github.com/vmpool/vmpool/internal/devcluster/images"
 	"github.com/vmpool/vmpool/internal/host/config"
 	"github.com/vmpool/vmpool/internal/qemu/qemutest"
@@ -95,7 +96,7 @@ func newRig(t *testing.T) *rig {
 		"--join-token-file=" + dir + "/token", "--ca-fingerprint=sha256:" + strings.Repeat("0", 64),
 		"--state-dir=" + dir + "/state", "--log-dir=" + dir + "/pods", "--log-max-size=64Ki", "--log-max-files=100",
 		"--cpu=4", "--memory=2Gi", "--disk=10Gi", "--insecure-registry=" + server.Listener.Addr().String(),
-		"--bundle=" + os.Getenv(bundleVariable), "--cgroup-parent=" + qemutest.CgroupParent, "--allow-emulation",
+		"--bundle=" + os.Getenv(bundleVariable), "--cgroup-parent=" + qemutest.CgroupParent, "--allow-emulation", "--warm-vms=1",
 	}))
 	require.NoError(t, r.settings.Load(func(string) (string, bool) { return "", false }))
 	t.Cleanup(func() {
@@ -150,7 +151,7 @@ func (r *rig) pod(number int, policy podv1.RestartPolicy, script string) *podv1.
 	machine := &podv1.Machine{Vcpus: 1, MemoryBytes: 384 << 20, DiskBytes: 1 << 30}
 	machine.Charge = &podv1.Resources{MilliCpu: 1000, MemoryBytes: machine.MemoryBytes + 128<<20, Pods: 1}
 	return &podv1.Pod{
-		Uid: fmt.Sprintf("hostd-test-%d-%d", os.Getpid(), number), Namespace: "default", Name: fmt.Sprint("pod-", number),
+		Uid: fmt.Sprintf("%08x-0000-0000-0000-%012x", os.Getpid(), number), Namespace: "default", Name: fmt.Sprint("pod-", number),
 		Machine: machine, RestartPolicy: policy,
 		Network: &podv1.Network{Address: fmt.Sprint("10.208.0.", number), Hostname: "pod"},
 		Volumes: []*podv1.Volume{{Name: "data", Source: &podv1.Volume_EmptyDir{EmptyDir: &podv1.EmptyDir{}}}},
@@ -217,14 +218,12 @@ func (r *rig) exec(pod *podv1.Pod, script string) (int32, error) {
 	}
 }
 
-// vmm returns the process ID of a pod's QEMU, whose cgroup is named after the pod, or zero.
+// vmm returns the process ID of a pod's QEMU, or zero.
 func vmm(pod *podv1.Pod) int {
-	files, _ := filepath.Glob("/proc/[0-9]*/cgroup")
-	for _, file := range files {
-		cgroups, _ := os.ReadFile(file)
-		command, _ := os.ReadFile(filepath.Join(filepath.Dir(file), "cmdline"))
-		if strings.Contains(string(cgroups), pod.Uid) && len(command) > 0 {
-			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(file)))
+	dirs, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range dirs {
+		if vm, _ := devcluster.VMAt(dir); string(vm.Pod) == pod.Uid {
+			pid, _ := strconv.Atoi(filepath.Base(dir))
 			return pid
 		}
 	}

@@ -190,6 +190,9 @@ func (w *Worker) boot(ctx context.Context) (VM, error) {
 			w.refuseSuspension(save, errNoVM)
 		}
 	}, func(ctx context.Context) (VM, error) {
+		if vm := w.takeWarmVM(ctx); vm != nil {
+			return vm, nil
+		}
 		return w.withTap(func(tap *os.File) (VM, error) {
 			step := w.trace.Step("start VM")
 			vm, err := w.env.Machines.Start(ctx, w.uid, w.pod().Machine, tap, w.Desired().Shared)
@@ -197,6 +200,19 @@ func (w *Worker) boot(ctx context.Context) (VM, error) {
 			return vm, err
 		})
 	})
+}
+
+// takeWarmVM returns nil if the pod has to start a VM of its own.
+func (w *Worker) takeWarmVM(ctx context.Context) VM {
+	if w.env.Stock == nil {
+		return nil
+	}
+	pod, step := w.pod(), w.trace.Step("take warm VM")
+	vm, err := w.env.Stock.Take(ctx, w.uid, pod.Machine, w.address, pod.Network.Policy)
+	if step.End(err); err != nil && ctx.Err() == nil {
+		w.warn("WarmVMFailed", "", "Starting a new VM, since the warm one could not be used: %v", err)
+	}
+	return vm
 }
 
 // launch runs start, and gives up as soon as the pod is to end. It calls meanwhile at every change.

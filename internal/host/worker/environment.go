@@ -29,7 +29,9 @@ var (
 
 // Environment is what the workers of one host share.
 type Environment struct {
-	Machines  Machines
+	Machines Machines
+	// Stock is nil on a host that keeps no warm VMs.
+	Stock     Stock
 	Lease     *Lease
 	Images    Images
 	Network   Network
@@ -66,6 +68,13 @@ type Machines interface {
 	Attach(ctx context.Context, uid string) (VM, error)
 	// Destroy ends the VM and frees all that it had. Repeating it is harmless.
 	Destroy(ctx context.Context, uid string) error
+}
+
+// Stock has VMs that run already, and wait for a pod.
+type Stock interface {
+	// Take stands for Network.Plug and Machines.Start. It returns nil if it has no VM for the pod.
+	// After an error the two may still be called.
+	Take(ctx context.Context, uid string, size *podv1.Machine, address netip.Addr, policy *podv1.NetworkPolicy) (VM, error)
 }
 
 // Restoration is what a VM is restored from.

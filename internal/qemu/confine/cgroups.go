@@ -115,6 +115,20 @@ func (c *Cgroups) Create(name string, limits Limits, pid int) error {
 	})
 }
 
+// Reweigh gives a cgroup from Create other limits on its processors' time.
+func (c *Cgroups) Reweigh(name string, limits Limits) error {
+	return c.node.enter(func() error {
+		for _, h := range c.hierarchies {
+			if dir, own := c.dir(h, name); own && h.has("cpu") {
+				if err := c.make(h, dir, limits); err != nil {
+					return fmt.Errorf("change a cgroup: %w", err)
+				}
+			}
+		}
+		return nil
+	})
+}
+
 func (c *Cgroups) make(h hierarchy, dir string, limits Limits) error {
 	var err error
 	// The removal of the parent's last other child takes the parent with it, at any moment.

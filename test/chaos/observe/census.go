@@ -32,8 +32,8 @@ var podFiles = map[string]string{
 	devcluster.HostStateDir + "/pods/*": "pod records",
 	storeDir + "/pins/snapshot-*":       "snapshot pins",
 	"/var/log/pods/*":                   "logs",
-	"/sys/fs/cgroup/vmpool/*-*-*":       "cgroups",
-	"/sys/fs/cgroup/*/vmpool/*-*-*":     "cgroups",
+	"/sys/fs/cgroup/vmpool/*-*":         "cgroups",
+	"/sys/fs/cgroup/*/vmpool/*-*":       "cgroups",
 }
 
 // Census counts what every host and controller has now.
@@ -91,9 +91,12 @@ func (o *Observer) countHost(ctx context.Context, machine devcluster.Machine, co
 		return err
 	}
 	hold := func(kind, name string) { count.Holds[kind] = append(count.Holds[kind], name) }
+	stock := devcluster.WaitingCgroups(filepath.Join(root, "proc"))
 	for pattern, kind := range podFiles {
 		for _, name := range names(root, pattern) {
-			hold(kind, name)
+			if !stock[name] {
+				hold(kind, name)
+			}
 		}
 	}
 	values, err := o.metrics(ctx, machine, hostdMetricsPort)
@@ -136,7 +139,8 @@ func countStore(root string, hold func(kind, name string)) {
 func (o *Observer) countNetwork(hold func(kind, name string)) error {
 	links, linksErr := netlink.LinkList()
 	for _, link := range links {
-		if link.Type() == "tuntap" {
+		// The tap of a warm VM goes with its process.
+		if link.Type() == "tuntap" && !strings.HasPrefix(link.Attrs().Name, "vmp-") {
 			hold("taps", link.Attrs().Name)
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 )
@@ -53,20 +54,19 @@ type qemu struct {
 	tapFD string
 }
 
-// Templates are made by a QEMU with another name.
-var qemuArguments = regexp.MustCompile(`(?s)\x00guest=([0-9a-f-]{36})\x00.*\x00-m\x00(\d+)M\x00.*\x00tap,[^\x00]*fd=(\d+)`)
+var qemuArguments = regexp.MustCompile(`(?s)\x00-m\x00(\d+)M\x00.*\x00tap,[^\x00]*fd=(\d+)`)
 
 func qemus(proc string) (all []qemu) {
 	dirs, _ := filepath.Glob(filepath.Join(proc, "[0-9]*")) // The pattern is well formed.
 	for _, dir := range dirs {
-		arguments, _ := os.ReadFile(filepath.Join(dir, "cmdline")) // A process that is ending has none.
-		program, _, _ := bytes.Cut(arguments, []byte{0})
-		if !bytes.Contains(program, []byte("qemu")) {
+		vm, _ := devcluster.VMAt(dir)
+		if vm.Pod == "" {
 			continue
 		}
+		arguments, _ := os.ReadFile(filepath.Join(dir, "cmdline")) // A process that is ending has none.
 		if match := qemuArguments.FindStringSubmatch(string(arguments)); match != nil {
-			memory, _ := strconv.ParseInt(match[2], 10, 64)
-			all = append(all, qemu{history.VM{Pod: match[1], MemoryMiB: memory}, dir, match[3]})
+			memory, _ := strconv.ParseInt(match[1], 10, 64)
+			all = append(all, qemu{history.VM{Pod: string(vm.Pod), MemoryMiB: memory}, dir, match[2]})
 		}
 	}
 	return all

@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vmpool/vmpool/api"
+	"github.com/vmpool/vmpool/internal/devcluster"
 )
 
 // A Process is one on a machine of the cluster.
@@ -19,6 +20,8 @@ type Process struct {
 	PID     string
 	Args    []string
 	Cgroups string
+	// VM is set for a QEMU.
+	VM devcluster.VM
 }
 
 // Processes lists those of a machine that is on.
@@ -34,7 +37,8 @@ func (e *Env) Processes(machine string) []Process {
 		args, _ := os.ReadFile(filepath.Join(dir, "cmdline"))
 		cgroups, _ := os.ReadFile(filepath.Join(dir, "cgroup"))
 		if len(args) > 0 {
-			processes = append(processes, Process{filepath.Base(dir), strings.Split(strings.TrimSuffix(string(args), "\x00"), "\x00"), string(cgroups)})
+			vm, _ := devcluster.VMAt(dir)
+			processes = append(processes, Process{filepath.Base(dir), strings.Split(strings.TrimSuffix(string(args), "\x00"), "\x00"), string(cgroups), vm})
 		}
 	}
 	return processes
@@ -47,7 +51,7 @@ func (p Process) IsQEMU() bool { return strings.Contains(strings.Join(p.Args, " 
 func (e *Env) VMProcess(pod *corev1.Pod) string {
 	e.T.Helper()
 	for _, process := range e.Processes(HostOf(pod)) {
-		if process.IsQEMU() && strings.Contains(process.Cgroups, string(pod.UID)) {
+		if process.VM.Pod != "" && process.VM.Pod == pod.UID {
 			return process.PID
 		}
 	}
