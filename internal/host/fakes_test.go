@@ -36,6 +36,8 @@ type world struct {
 	pulls  []time.Time
 	routes *hostv1.Routes
 
+	// warm is how many warm VMs there are.
+	warm int
 	// hostBundle is what new VMs run on.
 	hostBundle string
 	// shared is what the last start and the last pull were told of peers.
@@ -47,7 +49,7 @@ type world struct {
 	// thaws counts, by pod, the restored VMs in which it has run.
 	thaws map[string]int
 
-	startError, pullError, putError              error
+	startError, pullError, putError, stockError  error
 	slowStart, slowPull, mutedBoot               bool
 	slowCapture, slowPut, slowFetch, refusesThaw bool
 }

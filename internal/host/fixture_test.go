@@ -102,6 +102,7 @@ func (f *fixture) start() {
 	f.host, err = Start(Config{
 		Workers: &worker.Environment{
 			Machines: f.process, Images: f.process, Network: f.process, Records: store, Snapshots: holder,
+			Stock:             f.process,
 			Lease:             &f.lease,
 			Logs:              podlog.Layout{Dir: filepath.Join(f.dir, "pods"), LinkDir: filepath.Join(f.t.TempDir(), "containers"), MaxFileBytes: 1 << 20, MaxFiles: 3},
 			LogBytesPerSecond: 64 << 10,

@@ -44,6 +44,9 @@ type Spec struct {
 	// FetchTemplate, if set, brings another host's template of this size into the store. It is tried
 	// before one is built, and may be called after Start has returned.
 	FetchTemplate func(context.Context, *snapshot.Lease) (snapshot.Digest, error)
+
+	// spare marks a VM that no pod waits for, whose failure is no reason to give up a template.
+	spare bool
 }
 
 func (s Spec) check() error {
@@ -103,7 +106,7 @@ func (l *Launcher) start(ctx context.Context, spec Spec) (_ *VM, boot string, _ 
 		if vm, suspect, err = l.clone(ctx, plan, spec.FetchTemplate); err == nil {
 			return vm, "template", nil
 		}
-		if ctx.Err() != nil {
+		if ctx.Err() != nil || spec.spare {
 			return nil, "", err
 		}
 		l.metrics.fallbacks.Inc()

@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-	"google.golang.org/protobuf/proto"
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/internal/atomicfile"
@@ -36,14 +35,16 @@ func (l *Launcher) Warm(ctx context.Context, size *podv1.Machine, tap *os.File) 
 	if err != nil {
 		return nil, err
 	}
-	size = proto.CloneOf(size)
-	size.Charge = &podv1.Resources{MilliCpu: warmMilliCPUShare}
-	vm, _, err := l.start(ctx, Spec{ID: warmID, Dir: dir, Machine: size, Tap: tap})
+	vm, _, err := l.start(ctx, Spec{ID: warmID, Dir: dir, Machine: size, Tap: tap, spare: true})
 	if err != nil {
 		return nil, errors.Join(err, l.Destroy(context.WithoutCancel(ctx), dir))
 	}
 	warm := &WarmVM{launcher: l, vm: vm}
-	if err := vm.rehearse(ctx); err != nil {
+	// Not before: a launch that is called off must end quickly, and the rehearsal is most of the work.
+	if err = warm.reweigh(warmMilliCPUShare); err == nil {
+		err = vm.rehearse(ctx)
+	}
+	if err != nil {
 		return nil, errors.Join(fmt.Errorf("rehearse a start: %w%s", err, vm.lastWords()), warm.Discard())
 	}
 	return warm, nil

@@ -63,7 +63,9 @@ func uninstallAndReinstall(bare bareHost, pool string) {
 	assert.Empty(t, system.Kubectl("get", "pods,poddisruptionbudgets", "--selector="+api.LabelGuardOf+"="+pool, "--output=name"))
 	expectKubectl(system, "", "get", "pods,jobs,serviceaccounts,clusterroles", "--selector="+api.LabelPool+"="+pool, "--output=name")
 	for _, machine := range []string{node, bare.name} {
-		assert.False(t, slices.ContainsFunc(e.Processes(machine), harness.Process.IsQEMU), "a VM is left on %s", machine)
+		// The bare host's hostd runs on, and with it its stock.
+		isLeft := func(p harness.Process) bool { return p.IsQEMU() && (machine == node || !p.VM.Waiting) }
+		assert.False(t, slices.ContainsFunc(e.Processes(machine), isLeft), "a VM is left on %s", machine)
 		if machine != bare.name {
 			assert.False(t, slices.ContainsFunc(e.Processes(machine), isKeeper), "a keeper is left on %s", machine)
 		}

@@ -183,7 +183,7 @@ func (d *daemon) runHost(ctx context.Context) error {
 	})
 	d.machines.sharer = d.sharer
 	d.warm = newWarmVMs(d.machines, d.network, d.settings.WarmVMs)
-	d.machines.makeRoom = d.warm.MakeRoom
+	d.machines.warm = d.warm
 	defer d.machines.close()
 	var background sync.WaitGroup
 	defer background.Wait()

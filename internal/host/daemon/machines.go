@@ -34,8 +34,7 @@ const (
 type machines struct {
 	config qemu.Config
 	sharer *share.Sharer
-	// makeRoom frees the memory that warm VMs hold of a new pod's.
-	makeRoom func()
+	warm   *warmVMs
 	// tried is closed after the first attempt to open the launcher.
 	tried chan struct{}
 
@@ -117,7 +116,7 @@ func (m *machines) awaitReady(ctx context.Context) (*qemu.Launcher, error) {
 
 // awaitRoom is awaitReady for the start of a pod's VM.
 func (m *machines) awaitRoom(ctx context.Context) (*qemu.Launcher, error) {
-	m.makeRoom()
+	m.warm.MakeRoom()
 	return m.awaitReady(ctx)
 }
 
@@ -132,7 +131,11 @@ func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, t
 	}
 	spec := m.spec(uid, size, tap)
 	spec.FetchTemplate = m.sharer.Template(shared)
-	return m.adapt(launcher.Start(ctx, spec))
+	vm, err := launcher.Start(ctx, spec)
+	if err == nil {
+		m.warm.Grow(size)
+	}
+	return m.adapt(vm, err)
 }
 
 func (m *machines) Restore(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, from worker.Restoration) (worker.VM, error) {

@@ -67,7 +67,9 @@ func (d *daemon) serve(ctx context.Context, identity *enrol.Identity) error {
 	ticker := time.NewTicker(refreshInterval)
 	defer ticker.Stop()
 	for {
-		d.keeper.SetRemoved(errors.Is(identity.Err(), enrol.ErrRemoved))
+		removed := errors.Is(identity.Err(), enrol.ErrRemoved)
+		d.keeper.SetRemoved(removed)
+		d.warm.removed.Store(removed)
 		info := d.info()
 		d.host.SetInfo(info)
 		if err := identity.Err(); err != nil || info.Problem == "" {

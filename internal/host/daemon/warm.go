@@ -23,6 +23,8 @@ type warmVMs struct {
 	network  *network.Network
 	// host is nil until it knows all its pods, and so what memory is free.
 	host atomic.Pointer[host.Host]
+	// removed says that the host has left its pool, and will get no pod.
+	removed atomic.Bool
 }
 
 type warmVM struct {
@@ -40,7 +42,7 @@ func newWarmVMs(m *machines, n *network.Network, perSize int) *warmVMs {
 
 func (w *warmVMs) unclaimed() int64 {
 	h := w.host.Load()
-	if h == nil {
+	if h == nil || w.removed.Load() {
 		return 0
 	}
 	capacity := h.Capacity()

@@ -108,19 +108,48 @@ func isDead[V VM](vm V) bool {
 	}
 }
 
-// Take gives up a VM of this size for good, if there is one. Either way, one is made for the next pod.
+// Take gives up a VM of this size for good, if there is one, and has it replaced.
 func (s *Stock[V]) Take(size *podv1.Machine) (vm V, found bool) {
-	if s.PerSize == 0 {
-		return vm, false
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sh := &shelf[V]{size: size, reviewedAt: time.Now()}
-	if i := slices.IndexFunc(s.shelves, func(sh *shelf[V]) bool { return sameSize(sh.size, size) }); i >= 0 {
-		sh = s.shelves[i]
-		s.shelves = slices.Delete(s.shelves, i, i+1)
+	if sh := s.shelfOf(size); sh != nil {
+		if i := slices.IndexFunc(sh.vms, func(vm V) bool { return !isDead(vm) }); i >= 0 {
+			s.metrics.requests.WithLabelValues("hit").Inc()
+			vm = sh.vms[i]
+			sh.vms = slices.Delete(sh.vms, i, i+1)
+			sh.unneeded = min(sh.unneeded, len(sh.vms))
+			s.noteUse(sh)
+			return vm, true
+		}
 	}
-	s.shelves = slices.Insert(s.shelves, 0, sh)
+	s.metrics.requests.WithLabelValues("miss").Inc()
+	return vm, false
+}
+
+// Grow says that a pod had to start a VM of its own. It comes after that start, so that the pod,
+// which knows where to fetch a template, is the one to get it.
+func (s *Stock[V]) Grow(size *podv1.Machine) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	sh := s.shelfOf(size)
+	if sh == nil {
+		sh = &shelf[V]{size: size, reviewedAt: time.Now()}
+	}
+	sh.wanted, sh.unneeded = min(sh.wanted+1, s.PerSize), 0
+	s.noteUse(sh)
+}
+
+// shelfOf needs s.mu.
+func (s *Stock[V]) shelfOf(size *podv1.Machine) *shelf[V] {
+	if i := slices.IndexFunc(s.shelves, func(sh *shelf[V]) bool { return sameSize(sh.size, size) }); i >= 0 {
+		return s.shelves[i]
+	}
+	return nil
+}
+
+// noteUse puts a shelf first, and has it restocked. It needs s.mu.
+func (s *Stock[V]) noteUse(sh *shelf[V]) {
+	s.shelves = slices.Insert(slices.DeleteFunc(s.shelves, func(other *shelf[V]) bool { return other == sh }), 0, sh)
 	sh.lastAsked = time.Now()
 	// Only the first pod of a run puts it off, or a steady stream of pods would keep the stock empty.
 	if sh.lastAsked.After(s.restockAt) {
@@ -130,17 +159,6 @@ func (s *Stock[V]) Take(size *podv1.Machine) (vm V, found bool) {
 	case s.wake <- struct{}{}:
 	default:
 	}
-	i := slices.IndexFunc(sh.vms, func(vm V) bool { return !isDead(vm) })
-	if i < 0 {
-		s.metrics.requests.WithLabelValues("miss").Inc()
-		sh.wanted, sh.unneeded = min(sh.wanted+1, s.PerSize), 0
-		return vm, false
-	}
-	s.metrics.requests.WithLabelValues("hit").Inc()
-	vm = sh.vms[i]
-	sh.vms = slices.Delete(sh.vms, i, i+1)
-	sh.unneeded = min(sh.unneeded, len(sh.vms))
-	return vm, true
 }
 
 // held returns the bytes of all VMs, the one in the making too. It needs s.mu.

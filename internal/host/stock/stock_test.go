@@ -103,6 +103,8 @@ func (h *fakeHost) take(size *podv1.Machine) bool {
 	if found {
 		assert.True(h.t, sameSize(size, vm.size))
 		h.release(vm)
+	} else {
+		h.Grow(size)
 	}
 	return found
 }

@@ -50,7 +50,7 @@ func (s *Stock[V]) sweep() (rejects []reject[V]) {
 		if rank >= maxSizes || time.Since(sh.lastAsked) >= keepFor {
 			sh.wanted = 0
 		} else if time.Since(sh.reviewedAt) >= keepFor {
-			sh.wanted = max(sh.wanted-sh.unneeded, 1)
+			sh.wanted = min(max(sh.wanted-sh.unneeded, 1), s.PerSize)
 			sh.unneeded, sh.reviewedAt = min(len(sh.vms), sh.wanted), time.Now()
 		}
 		var kept []V
