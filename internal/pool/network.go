@@ -18,7 +18,7 @@ func (c *Config) networkSettings() clusternet.Settings {
 // followNetwork returns once the view of the cluster's network is complete. A clash with another
 // pool is returned here, before this one has made its Node, or later ends the replica through fail.
 func (r *replica) followNetwork(ctx context.Context, fail context.CancelCauseFunc) (err error) {
-	if r.network, err = clusternet.New(r.clients.work, r.hosts, r.networkSettings()); err != nil {
+	if r.network, err = clusternet.New(r.clients.work, r.hosts, r.pods, r.networkSettings()); err != nil {
 		return err
 	}
 	go func() { fail(r.network.Run(ctx)) }()

@@ -1,10 +1,16 @@
 package clusternet
 
 import (
+	"time"
+
 	corev1 "k8s.io/api/core/v1"
 	discoveryv1 "k8s.io/api/discovery/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/informers"
+	coreinformers "k8s.io/client-go/informers/core/v1"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/vmpool/vmpool/api"
@@ -18,6 +24,17 @@ const (
 	byUnreadyPod = "unready-pod"
 )
 
+// podsElsewhere follows the pods that are bound to any node but one.
+func podsElsewhere(factory informers.SharedInformerFactory, node string) cache.SharedIndexInformer {
+	const field = "spec.nodeName"
+	elsewhere := fields.AndSelectors(fields.OneTermNotEqualSelector(field, ""), fields.OneTermNotEqualSelector(field, node))
+	return factory.InformerFor(&corev1.Pod{}, func(kube kubernetes.Interface, resync time.Duration) cache.SharedIndexInformer {
+		return coreinformers.NewFilteredPodInformer(kube, metav1.NamespaceAll, resync,
+			cache.Indexers{cache.NamespaceIndex: cache.MetaNamespaceIndexFunc, byNode: nodeOfPod},
+			func(options *metav1.ListOptions) { options.FieldSelector = elsewhere.String() })
+	})
+}
+
 func nodeOfPod(object any) ([]string, error) {
 	return []string{object.(*corev1.Pod).Spec.NodeName}, nil
 }
@@ -30,7 +47,7 @@ func serviceKey(slice *discoveryv1.EndpointSlice) string {
 	return slice.Namespace + "/" + slice.Labels[discoveryv1.LabelServiceName]
 }
 
-// trim keeps what the network needs of an object, since every pod of the cluster is held.
+// trim keeps what the network needs of an object, since every pod of the other nodes is held.
 func trim(object any) (any, error) {
 	keep := func(m metav1.ObjectMeta) metav1.ObjectMeta {
 		return metav1.ObjectMeta{Namespace: m.Namespace, Name: m.Name, Labels: m.Labels, ResourceVersion: m.ResourceVersion}
@@ -40,7 +57,7 @@ func trim(object any) (any, error) {
 		return &corev1.Pod{
 			ObjectMeta: keep(whole.ObjectMeta),
 			Spec:       corev1.PodSpec{NodeName: whole.Spec.NodeName, HostNetwork: whole.Spec.HostNetwork, Containers: namedPortsOf(whole)},
-			Status:     corev1.PodStatus{Phase: whole.Status.Phase, PodIP: whole.Status.PodIP, PodIPs: whole.Status.PodIPs, Conditions: servingCondition(whole)},
+			Status:     corev1.PodStatus{Phase: whole.Status.Phase, PodIP: whole.Status.PodIP, PodIPs: whole.Status.PodIPs},
 		}, nil
 	case *corev1.Node:
 		node := &corev1.Node{

@@ -24,14 +24,6 @@ func serves(pod *corev1.Pod) bool {
 	})
 }
 
-// servingCondition is all that a trimmed pod needs to answer serves as the whole one did.
-func servingCondition(pod *corev1.Pod) []corev1.PodCondition {
-	if !serves(pod) {
-		return nil
-	}
-	return []corev1.PodCondition{{Type: corev1.PodReady}}
-}
-
 // unreadyPod returns the key of the pod that Kubernetes holds out of a Service, if the endpoint is of one.
 func unreadyPod(slice *discoveryv1.EndpointSlice, endpoint discoveryv1.Endpoint) (key string, ok bool) {
 	if slice.Labels[discoveryv1.LabelManagedBy] != sliceController || endpoint.TargetRef == nil || ptr.Deref(endpoint.Conditions.Ready, true) {
@@ -66,7 +58,7 @@ func (v *View) endpointsOf(service string) []*discoveryv1.EndpointSlice {
 			if !unready {
 				continue
 			}
-			object, _, _ := v.pods.GetStore().GetByKey(key)
+			object, _, _ := v.ownPods.GetStore().GetByKey(key)
 			pod, exists := object.(*corev1.Pod)
 			if exists && pod.Spec.NodeName == api.NodeName(v.settings.Pool) && serves(pod) && slices.Contains(endpoint.Addresses, pod.Status.PodIP) {
 				if all[i] == shared {

@@ -39,7 +39,7 @@ func TestPodsThatOnlyKubernetesCallsUnreadyStayInTheirServices(t *testing.T) {
 			require.NoError(t, kube.Tracker().Add(pod))
 		}
 		hosts := vmhosts.NewInformer(vmhoststest.NewClient(), "a")
-		view, err := New(kube, hosts, settings)
+		view, err := New(kube, hosts, runPodCache(t, kube), settings)
 		require.NoError(t, err)
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()

@@ -40,8 +40,10 @@ type View struct {
 	settings Settings
 	factory  informers.SharedInformerFactory
 
-	services, slices, policies, namespaces, pods, nodes, hosts cache.SharedIndexInformer
-	handlersSynced                                             []cache.InformerSynced
+	services, slices, policies, namespaces, nodes, hosts cache.SharedIndexInformer
+	// ownPods are bound to the pool's Node, and otherPods to any other.
+	ownPods, otherPods cache.SharedIndexInformer
+	handlersSynced     []cache.InformerSynced
 
 	wake  chan struct{}
 	ready chan struct{}
@@ -67,21 +69,22 @@ type lingeringSet struct {
 	lastNamed time.Time
 }
 
-// New returns a view to Run. The caller runs hosts, which must hold the VMHosts of every pool.
-func New(kube kubernetes.Interface, hosts cache.SharedIndexInformer, settings Settings) (*View, error) {
+// New returns a view to Run. The caller runs hosts, which must hold the VMHosts of every pool, and
+// ownPods, which must hold the pods of the pool's Node with an index by namespace.
+func New(kube kubernetes.Interface, hosts, ownPods cache.SharedIndexInformer, settings Settings) (*View, error) {
 	factory := informers.NewSharedInformerFactoryWithOptions(kube, 0, informers.WithTransform(trim))
 	core := factory.Core().V1()
 	v := &View{
-		settings: settings, factory: factory, hosts: hosts,
+		settings: settings, factory: factory, hosts: hosts, ownPods: ownPods,
 		services: core.Services().Informer(), namespaces: core.Namespaces().Informer(),
-		pods: core.Pods().Informer(), nodes: core.Nodes().Informer(),
+		otherPods: podsElsewhere(factory, api.NodeName(settings.Pool)), nodes: core.Nodes().Informer(),
 		slices:   factory.Discovery().V1().EndpointSlices().Informer(),
 		policies: factory.Networking().V1().NetworkPolicies().Informer(),
 		wake:     make(chan struct{}, 1), ready: make(chan struct{}), wanted: map[string]lingeringSet{},
 		stale:    staleParts{services: map[string]bool{}, sets: true, surroundings: true},
 		snapshot: &Snapshot{replaced: make(chan struct{})}, surroundings: &Surroundings{}, resurveyed: make(chan struct{}),
 	}
-	errs := []error{v.pods.AddIndexers(cache.Indexers{byNode: nodeOfPod}), v.slices.AddIndexers(cache.Indexers{byService: serviceOfSlice, byUnreadyPod: unreadyPodsOfSlice})}
+	errs := []error{v.slices.AddIndexers(cache.Indexers{byService: serviceOfSlice, byUnreadyPod: unreadyPodsOfSlice})}
 	add := func(registration cache.ResourceEventHandlerRegistration, err error) {
 		if errs = append(errs, err); err == nil {
 			v.handlersSynced = append(v.handlersSynced, registration.HasSynced)
@@ -91,16 +94,18 @@ func New(kube kubernetes.Interface, hosts cache.SharedIndexInformer, settings Se
 	add(onChange(v.slices, func(s *discoveryv1.EndpointSlice) { v.mark(serviceKey(s), false, serviceKey(s) == apiServerService) }))
 	add(onChange(v.policies, func(*networkingv1.NetworkPolicy) { v.mark("", true, false) }))
 	add(onChange(v.namespaces, func(*corev1.Namespace) { v.mark("", true, false) }))
-	add(onChange(v.pods, func(p *corev1.Pod) {
-		// A pod without an address is in no set and on no route.
-		if _, ok := addressOf(p); ok {
-			v.mark("", true, p.Spec.NodeName != api.NodeName(settings.Pool))
-		}
-	}))
-	add(onChange(v.pods, v.markServicesOf))
+	add(onChange(v.otherPods, func(p *corev1.Pod) { v.markPod(p, true) }))
+	add(onChange(v.ownPods, func(p *corev1.Pod) { v.markPod(p, false); v.markServicesOf(p) }))
 	add(onChange(v.nodes, func(*corev1.Node) { v.mark("", false, true) }))
 	add(onSpecChange(v.hosts, func() { v.mark("", false, true) }))
 	return v, errors.Join(errs...)
+}
+
+// markPod passes over a pod without an address, which is in no set and on no route.
+func (v *View) markPod(pod *corev1.Pod, surroundings bool) {
+	if _, ok := addressOf(pod); ok {
+		v.mark("", true, surroundings)
+	}
 }
 
 func (v *View) mark(service string, sets, surroundings bool) {
@@ -197,7 +202,7 @@ func (v *View) sets(now time.Time) map[string]*hostv1.EndpointSet {
 	}
 	namespaces := typed[*corev1.Namespace](v.namespaces.GetStore().List())
 	podsIn := func(namespace string) []*corev1.Pod {
-		return indexed[*corev1.Pod](v.pods, cache.NamespaceIndex, namespace)
+		return append(indexed[*corev1.Pod](v.ownPods, cache.NamespaceIndex, namespace), indexed[*corev1.Pod](v.otherPods, cache.NamespaceIndex, namespace)...)
 	}
 	sets := map[string]*hostv1.EndpointSet{}
 	for name, set := range maps.Clone(v.wanted) {
@@ -220,7 +225,7 @@ func (v *View) resurvey() error {
 		return err
 	}
 	next := survey(v.settings, nodes, typed[*v1alpha1.VMHost](v.hosts.GetStore().List()), func(node string) []*corev1.Pod {
-		return indexed[*corev1.Pod](v.pods, byNode, node)
+		return indexed[*corev1.Pod](v.otherPods, byNode, node)
 	})
 	allowed := slices.Clone(v.settings.AllowedEndpoints)
 	for _, port := range v.service(apiServerService).GetPorts() {

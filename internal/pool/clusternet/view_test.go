@@ -19,6 +19,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/pool/podcache"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts/vmhoststest"
 )
@@ -142,14 +143,22 @@ func TestSnapshotsAreSentAsPagedDifferences(t *testing.T) {
 	require.True(t, proto.Equal(&hostv1.Cluster{Services: map[string]*hostv1.Service{"some-namespace/service-1": {}}}, second.Since(first)[0]))
 }
 
+func runPodCache(t *testing.T, kube *fake.Clientset) *podcache.Cache {
+	pods, err := podcache.New(kube, "vmpool-a")
+	require.NoError(t, err)
+	go pods.RunWithContext(t.Context())
+	return pods
+}
+
 func TestViewFollowsTheCluster(t *testing.T) {
 	client := parse[corev1.Pod](t, `{metadata: {namespace: shop, name: client, labels: {role: client}}, status: {podIP: 10.244.0.5}}`)
+	own := parse[corev1.Pod](t, `{metadata: {namespace: shop, name: own, labels: {role: client}}, spec: {nodeName: vmpool-a}, status: {podIP: 10.208.0.5}}`)
 	kube := fake.NewClientset(client,
 		parse[corev1.Service](t, `{metadata: {namespace: default, name: kubernetes}, spec: {clusterIPs: [10.96.0.1], ports: [{port: 443}]}}`),
 		parse[discoveryv1.EndpointSlice](t, `{metadata: {namespace: default, name: k, labels: {kubernetes.io/service-name: kubernetes}}, ports: [{port: 6443}], endpoints: [{addresses: [192.0.2.9]}]}`),
 		parse[networkingv1.NetworkPolicy](t, `{metadata: {namespace: shop, name: p}, spec: {policyTypes: [Ingress], ingress: [{from: [{podSelector: {matchLabels: {role: client}}}]}]}}`))
 	hosts := vmhosts.NewInformer(vmhoststest.NewClient(), "a")
-	view, err := New(kube, hosts, settings)
+	view, err := New(kube, hosts, runPodCache(t, fake.NewClientset(own)), settings)
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())
 	go hosts.RunWithContext(ctx)
@@ -162,14 +171,14 @@ func TestViewFollowsTheCluster(t *testing.T) {
 	surroundings.Complete(routes)
 	require.Equal(t, []string{"192.0.2.9:6443"}, describe(routes.AllowedEndpoints))
 	set := view.PolicyOf(client).GetIngress().GetRules()[0].GetAddressSet()
-	require.Equal(t, []string{"10.244.0.5:0"}, describe(view.Snapshot().sets[set].GetMembers()))
+	require.Equal(t, []string{"10.208.0.5:0", "10.244.0.5:0"}, describe(view.Snapshot().sets[set].GetMembers()))
 
 	// The fake API server misses a change that comes before its watch has begun.
 	client.Labels = nil
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		_, err = kube.CoreV1().Pods("shop").Update(ctx, client, metav1.UpdateOptions{})
 		require.NoError(t, err)
-		require.Empty(t, view.Snapshot().sets)
+		require.Equal(t, []string{"10.208.0.5:0"}, describe(view.Snapshot().sets[set].GetMembers()))
 	}, time.Minute, 20*time.Millisecond)
 	stop()
 	require.NoError(t, <-ended)

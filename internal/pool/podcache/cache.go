@@ -53,7 +53,10 @@ type Cache struct {
 func New(client kubernetes.Interface, nodeName string) (*Cache, error) {
 	c := &Cache{client: client, bound: fields.OneTermEqualSelector("spec.nodeName", nodeName), deleted: lru.New(deletionsKept)}
 	c.SharedIndexInformer = coreinformers.NewFilteredPodInformer(client, metav1.NamespaceAll, 0,
-		cache.Indexers{byUID: func(object any) ([]string, error) { return []string{string(object.(*corev1.Pod).UID)}, nil }},
+		cache.Indexers{
+			byUID:                func(object any) ([]string, error) { return []string{string(object.(*corev1.Pod).UID)}, nil },
+			cache.NamespaceIndex: cache.MetaNamespaceIndexFunc,
+		},
 		func(options *metav1.ListOptions) { options.FieldSelector = c.bound.String() })
 	err := c.SetTransform(func(object any) (any, error) {
 		if pod, ok := object.(*corev1.Pod); ok {
