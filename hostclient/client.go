@@ -27,6 +27,8 @@ const (
 	watchSilence = 8 * time.Second
 
 	maxReplyBytes = 16 << 20
+	// tlsRecordBytes is the most that one write to the socket carries.
+	tlsRecordBytes = 16 << 10
 	// With windows of a fixed size, gRPC does not answer each heartbeat with a ping to measure the link.
 	streamWindowBytes, connectionWindowBytes = 1 << 20, 4 << 20
 )
@@ -41,14 +43,14 @@ type Client struct {
 // Dial connects in the background, and again whenever the connection breaks, until Close.
 // The TLS configuration decides who may answer.
 func Dial(address netip.AddrPort, config *tls.Config) (*Client, error) {
-	conn, err := dial(address, config, 2*time.Second, maxReplyBytes)
+	conn, err := dial(address, config, 2*time.Second, maxReplyBytes, tlsRecordBytes)
 	if err != nil {
 		return nil, err
 	}
 	return &Client{conn: conn, host: hostv1.NewHostClient(conn), silence: watchSilence}, nil
 }
 
-func dial(address netip.AddrPort, config *tls.Config, maxDelay time.Duration, replyBytes int) (*grpc.ClientConn, error) {
+func dial(address netip.AddrPort, config *tls.Config, maxDelay time.Duration, replyBytes, writeBufferBytes int) (*grpc.ClientConn, error) {
 	conn, err := grpc.NewClient("passthrough:///"+address.String(),
 		grpc.WithTransportCredentials(credentials.NewTLS(config)),
 		grpc.WithNoProxy(),
@@ -57,6 +59,7 @@ func dial(address netip.AddrPort, config *tls.Config, maxDelay time.Duration, re
 		grpc.WithStaticConnWindowSize(connectionWindowBytes),
 		// TLS has a buffer already, and a pool has thousands of connections.
 		grpc.WithReadBufferSize(0),
+		grpc.WithWriteBufferSize(writeBufferBytes),
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff:           backoff.Config{BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: maxDelay},
 			MinConnectTimeout: 5 * time.Second,

@@ -10,8 +10,12 @@ import (
 	keeperv1 "github.com/vmpool/vmpool/api/keeper/v1"
 )
 
-// maxKeeperReplyBytes is far above a witness's account of every host of a pool.
-const maxKeeperReplyBytes = 1 << 20
+const (
+	// maxKeeperReplyBytes is far above a witness's account of every host of a pool.
+	maxKeeperReplyBytes = 1 << 20
+	// keeperWriteBytes holds a grant with its terms.
+	keeperWriteBytes = 1 << 10
+)
 
 // Keeper calls the process that holds one host's lease. Its calls have no deadlines of their own.
 type Keeper struct {
@@ -21,7 +25,7 @@ type Keeper struct {
 
 // DialKeeper is Dial for a keeper. It tries more often, since a lease may be running out.
 func DialKeeper(address netip.AddrPort, config *tls.Config) (*Keeper, error) {
-	conn, err := dial(address, config, 500*time.Millisecond, maxKeeperReplyBytes)
+	conn, err := dial(address, config, 500*time.Millisecond, maxKeeperReplyBytes, keeperWriteBytes)
 	if err != nil {
 		return nil, err
 	}

@@ -41,6 +41,7 @@ func rootCommand() *cobra.Command {
 				return err
 			}
 			klog.SetSlogLogger(config.Logger)
+			tuneCollector()
 			return pool.Run(command.Context(), config)
 		},
 	}
