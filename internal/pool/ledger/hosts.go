@@ -285,6 +285,10 @@ func (l *Ledger) describe(h *host) Host {
 func (l *Ledger) Peers() []*hostv1.Routes_Peer {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	// A new term enters its pods first. Until the blocks follow, each of them would be a route to sort.
+	if len(l.hosts) == 0 {
+		return nil
+	}
 	prefixes := l.book.Prefixes()
 	peers := make([]*hostv1.Routes_Peer, 0, len(l.hosts))
 	for name, h := range l.hosts {
