@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	heartbeat = time.Second
+	// heartbeat is just under the two seconds that the protocol promises. A leader hears every host's.
+	heartbeat = 1900 * time.Millisecond
 	// A page is closed once it passes pageBytes, well under gRPC's limit of 4 MiB.
 	pageBytes     = 512 << 10
 	eventsPerPage = 128

@@ -32,6 +32,7 @@ const (
 	// Rounds come this often with a target, and without one. In a large pool they are further
 	// apart, so that they take a tenth of the time at most.
 	roundInterval, idleInterval = time.Second, 10 * time.Second
+	longestIdleInterval         = 5 * time.Minute
 	roundTimeout                = time.Minute
 )
 
@@ -95,16 +96,16 @@ func (c *Controller) Run(ctx context.Context) error {
 		return nil
 	}
 	// Without a target a round feeds only metrics, which are not worth much of a large pool's leader.
-	interval, restPerWork := idleInterval, 200
+	interval, longest, restPerWork := idleInterval, longestIdleInterval, 200
 	if c.hasTarget() {
-		interval, restPerWork = roundInterval, 9
+		interval, longest, restPerWork = roundInterval, roundTimeout, 9
 	}
 	for pause := roundInterval; work.Pause(ctx, pause); {
 		began := time.Now()
 		if err := c.round(ctx, began); err != nil && ctx.Err() == nil && !apierrors.IsConflict(err) {
 			c.reporter.failed(began, err)
 		}
-		pause = max(interval, min(time.Duration(restPerWork)*time.Since(began), roundTimeout))
+		pause = max(interval, min(time.Duration(restPerWork)*time.Since(began), longest))
 	}
 	return nil
 }

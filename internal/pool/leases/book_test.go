@@ -369,3 +369,15 @@ func TestAnAskIsNewsUnlessItRepeatsARecentOne(t *testing.T) {
 		assert.True(t, book.Asked(keeper, ask, now), "%+v", ask)
 	}
 }
+
+func TestTimeAloneChangesNoSteadyStanding(t *testing.T) {
+	w := newWorld(t, 6)
+	w.stays("h1", ReasonWitnessed)
+	require.True(t, w.book.Steady("h1", w.now))
+	for later := w.now; later.Sub(w.now) < time.Minute; later = later.Add(roundInterval) {
+		if w.book.Steady("h1", later) {
+			assert.Equal(t, w.book.Standing("h1", w.now), w.book.Standing("h1", later))
+		}
+	}
+	assert.False(t, w.book.Steady("h1", w.now.Add(missedAfter)))
+}

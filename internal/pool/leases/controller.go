@@ -78,6 +78,8 @@ type followed struct {
 	answer work.Signal
 	// stop ends the sessions with the keeper. It is nil until they have begun.
 	stop context.CancelFunc
+	// steadyReason is that of the standing last published, if only news can change it.
+	steadyReason string
 }
 
 // New reads every lease into the ledger. It must come before any pod is reconciled, or a pod could be
@@ -167,6 +169,9 @@ func (c *Controller) publish(name string, now time.Time) ledger.Lease {
 	})
 	standing := c.book.Standing(name, now)
 	c.Ledger.SetLease(name, standing)
+	if c.hosts[name].steadyReason = ""; c.book.Steady(name, now) {
+		c.hosts[name].steadyReason = standing.Reason
+	}
 	return standing
 }
 
@@ -178,7 +183,11 @@ func (c *Controller) round(ctx context.Context, before Sight) Sight {
 	sight := c.book.Survey(now)
 	census := map[string]int{}
 	for name := range c.book.Hosts() {
-		census[c.publish(name, now).Reason]++
+		reason := c.hosts[name].steadyReason
+		if reason == "" || !c.book.Steady(name, now) {
+			reason = c.publish(name, now).Reason
+		}
+		census[reason]++
 		if c.stale[name] || c.hosts[name].stop == nil || c.book.Next(name, now) != nil {
 			c.queue.Add(name)
 		}

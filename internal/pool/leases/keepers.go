@@ -101,6 +101,7 @@ func (s *session) asked(ask *keeperv1.Ask) error {
 	defer s.mu.Unlock()
 	s.heard, s.pending = true, ask
 	if s.book.Asked(s.keeper, Ask{Serial: int64(ask.GetSerial()), Paused: ask.GetPaused(), Unreachable: ask.GetUnreachableWitnesses()}, time.Now()) {
+		s.hosts[s.keeper.Name].steadyReason = ""
 		s.queue.Add(s.keeper.Name)
 	}
 	s.answer.Raise()

@@ -59,6 +59,13 @@ func (b *Book) Standing(name string, now time.Time) ledger.Lease {
 	return m.held(now)
 }
 
+// Steady reports whether the host's keeper keeps asking under the terms that it is to hold. For as long as
+// that is so, its standing changes only with its VMHost or with an ask that is news.
+func (b *Book) Steady(name string, now time.Time) bool {
+	m := b.members[name]
+	return m != nil && !m.dead && m.in(v1alpha1.LeaseHeld) && m.asking(now) && m.ask.Serial == m.newest().Serial
+}
+
 func (m *member) givenUp(now time.Time) ledger.Lease {
 	standing := ledger.Lease{Silent: true, GivenUp: true, Dead: m.dead, Reason: ReasonExpired}
 	switch {
