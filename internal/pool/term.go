@@ -81,7 +81,7 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 		Moves: board, Request: r.requester().Request, GiveUpAfter: r.DrainGiveUpAfter,
 		Autoscaled: r.Autoscale.Target != (autoscale.Target{}) && r.Autoscale.Max > 1 && !r.ObserveOnly,
 		Ledger:     books, Sessions: hostSessions, Handover: copyKeeper.Handover, Gossip: r.gossip.Member, SetCapacity: r.node.SetCapacity,
-		PendingDrops: copyKeeper.PendingDrops, Placing: reconciler.Placing, Recorder: recorder, Logger: r.Logger, Registerer: registry,
+		PendingDrops: copyKeeper.PendingDrops, InBurst: reconciler.InBurst, Recorder: recorder, Logger: r.Logger, Registerer: registry,
 	})
 	copyKeeper.OnPendingDrop(hostKeeper.Recheck)
 	gapMaker := gaps.New(gaps.Config{

@@ -12,9 +12,9 @@ const (
 	figuresInterval = time.Second
 	// figuresPerSecond is for all hosts together.
 	figuresPerSecond = 50
-	// While pods are being placed, a write counts this many times. It costs the API server as much as
+	// In a burst of pods, a write counts this many times. It costs the API server as much as
 	// one of theirs, and is soon out of date.
-	figuresCostWhilePlacing = 10
+	figuresCostInBurst = 25
 )
 
 func newFiguresPace() *rate.Limiter { return rate.NewLimiter(figuresPerSecond, 2*figuresPerSecond) }
@@ -22,8 +22,8 @@ func newFiguresPace() *rate.Limiter { return rate.NewLimiter(figuresPerSecond, 2
 // allowFigures waits for the pool's next turn to write figures, and gives it to a host.
 func (k *Keeper) allowFigures(ctx context.Context, name string) error {
 	cost := 1
-	if k.Placing() {
-		cost = figuresCostWhilePlacing
+	if k.InBurst() {
+		cost = figuresCostInBurst
 	}
 	if err := k.figuresPace.WaitN(ctx, cost); err != nil {
 		return err

@@ -16,13 +16,13 @@ import (
 
 func TestFiguresGiveWayToPodsAndThenCatchUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var placing atomic.Bool
+		var inBurst atomic.Bool
 		k := &Keeper{
-			Config:   Config{Placing: placing.Load},
+			Config:   Config{InBurst: inBurst.Load},
 			statuses: work.NewQueue[string](), figures: work.NewQueue[string](), figuresPace: newFiguresPace(), notes: map[string]notes{},
 		}
 		defer k.statuses.ShutDown()
-		placing.Store(true)
+		inBurst.Store(true)
 		for i := range 1000 {
 			k.figures.Add(fmt.Sprint("host-", i))
 		}
@@ -31,9 +31,9 @@ func TestFiguresGiveWayToPodsAndThenCatchUp(t *testing.T) {
 		go k.figures.Run(ctx, 1, slog.New(slog.DiscardHandler), k.allowFigures)
 
 		time.Sleep(20 * time.Second)
-		assert.InDelta(t, 10+20*5, k.statuses.Len(), 1)
-		placing.Store(false)
-		time.Sleep(18 * time.Second)
+		assert.InDelta(t, 4+20*2, k.statuses.Len(), 1)
+		inBurst.Store(false)
+		time.Sleep(20 * time.Second)
 		assert.Equal(t, 1000, k.statuses.Len())
 		assert.True(t, k.note("host-999", func(*notes) {}).figuresAllowed)
 	})

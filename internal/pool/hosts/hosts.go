@@ -74,8 +74,8 @@ type Config struct {
 	Handover func(host string) (left int, why string)
 	// PendingDrops brings a host's list of them up to date.
 	PendingDrops func(host string, listed []string) []string
-	// Placing reports whether pods are being placed.
-	Placing func() bool
+	// InBurst reports whether pods are being placed in a burst.
+	InBurst func() bool
 	// Gossip says what gossip believes of a host.
 	Gossip func(host string) (membership.Member, bool)
 	// SetCapacity is given the Node's capacity whenever it may have changed.

@@ -9,7 +9,6 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -111,8 +110,7 @@ type Reconciler struct {
 	resends     *rate.Limiter
 	metrics     metrics
 	patchStatus statusPatcher
-	// lastPlacedAt is nil before the term's first placement.
-	lastPlacedAt atomic.Pointer[time.Time]
+	burst       *burst
 
 	mu    sync.Mutex
 	memos map[types.UID]*memo
@@ -181,6 +179,7 @@ func newReconciler(config Config, queue work.Queue[types.UID], patchStatus statu
 		Config:      config,
 		queue:       queue,
 		patchStatus: patchStatus,
+		burst:       newBurst(),
 		resends:     rate.NewLimiter(resendsPerSecond, resendsPerSecond),
 		memos:       map[types.UID]*memo{},
 		asleep:      map[types.UID]scheduler.Resources{},
@@ -264,12 +263,6 @@ func (r *Reconciler) Run(ctx context.Context) error {
 		return err
 	})
 	return nil
-}
-
-// Placing reports whether a pod has been placed in the last second.
-func (r *Reconciler) Placing() bool {
-	at := r.lastPlacedAt.Load()
-	return at != nil && time.Since(*at) < time.Second
 }
 
 func (r *Reconciler) memoOf(uid types.UID) *memo {

@@ -24,8 +24,8 @@ const (
 	// quietStart is how long a new pod's steps towards Ready go unwritten. Most get there sooner,
 	// and kube-scheduler scans all of the Node's pods for each write.
 	quietStart = time.Second
-	// busyQuietStart takes its place while pods wait for a worker, when a write can least be afforded.
-	busyQuietStart = 10 * time.Second
+	// burstQuietStart takes its place in a burst of pods, when a write can least be afforded.
+	burstQuietStart = 10 * time.Second
 	// shunTime is how long a host that refused a pod is passed over for it.
 	shunTime = 10 * time.Second
 	// rejectionTime is how long a pod whose description is invalid waits before another try.
@@ -106,8 +106,8 @@ func (p *pass) quietLeft() time.Duration {
 		return 0
 	}
 	starting := p.now.Sub(p.memo.admittedAt)
-	if starting >= quietStart && p.queue.Len() > 0 {
-		return min(busyQuietStart-starting, quietStart)
+	if starting >= quietStart && p.burst.lasts(p.now) {
+		return min(burstQuietStart-starting, quietStart)
 	}
 	return quietStart - starting
 }

@@ -199,9 +199,6 @@ func (t *term) worker(uid types.UID) *simWorker {
 // Add and AddAfter only take note, since they may be called in the order of a map.
 func (t *term) Add(uid types.UID) { t.worker(uid).dirty = true }
 
-// Len is zero, since each pod has a worker of its own.
-func (*term) Len() int { return 0 }
-
 func (t *term) AddAfter(uid types.UID, delay time.Duration) {
 	if worker := t.worker(uid); delay <= 0 {
 		worker.dirty = true
