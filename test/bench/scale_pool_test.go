@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -32,7 +31,6 @@ type simulatedPool struct {
 	moreHosts io.Writer
 	hosts     *vmhosts.Informer
 	pods      *podWatch
-	profiling sync.WaitGroup
 
 	hostCount, podsPerHost, podsNamed int
 	// podsPlaced is how many of the pods are the pool's.
@@ -53,7 +51,6 @@ func startSimulatedPool(t *testing.T, hosts, podsPerHost int) *simulatedPool {
 		require.NoError(t, devcluster.Down(e.Dir))
 	})
 	p := &simulatedPool{Env: e, podsPerHost: podsPerHost, hosts: vmhosts.NewInformer(e.VMHosts, harness.DefaultPool), pods: watchPods(e)}
-	t.Cleanup(p.profiling.Wait)
 	go p.hosts.RunWithContext(t.Context())
 	p.startSimulator()
 	began := time.Now()

@@ -129,6 +129,8 @@ var table []figure
 func report(t *testing.T, f figure) {
 	t.Helper()
 	table = append(table, f)
+	// A long run may be cut short before its table is printed.
+	t.Log(f)
 	if f.missed() {
 		t.Errorf("%s: %.3g misses the target of %s", f.name, f.value(), f.target())
 	}

@@ -16,7 +16,6 @@ import (
 // sends. They print nothing, and run until the pod is stopped.
 type guest struct {
 	changed chan struct{}
-	ended   chan struct{}
 
 	mu     sync.Mutex
 	status *podv1.Status
@@ -24,7 +23,7 @@ type guest struct {
 }
 
 func newGuest() *guest {
-	return &guest{changed: make(chan struct{}, 1), ended: make(chan struct{}), status: &podv1.Status{Phase: podv1.Phase_PHASE_PENDING}}
+	return &guest{changed: make(chan struct{}, 1), status: &podv1.Status{Phase: podv1.Phase_PHASE_PENDING}}
 }
 
 func (g *guest) Sync(_ context.Context, desired *guestv1.Sync) error {
@@ -68,7 +67,6 @@ func (g *guest) stop() {
 		})
 	}
 	g.status = stopped
-	close(g.ended)
 }
 
 func (g *guest) Watch(ctx context.Context, handle func(*guestv1.Update) error) error {
@@ -88,13 +86,9 @@ func (g *guest) Watch(ctx context.Context, handle func(*guestv1.Update) error) e
 	}
 }
 
-func (g *guest) ReadLog(ctx context.Context, _ *guestv1.ReadLog, _ func(*guestv1.LogChunk) error) error {
-	select {
-	case <-ctx.Done():
-		return ctx.Err()
-	case <-g.ended:
-		return nil
-	}
+// ReadLog ends the log at once, or the process would hold a file open for every pod.
+func (*guest) ReadLog(context.Context, *guestv1.ReadLog, func(*guestv1.LogChunk) error) error {
+	return nil
 }
 
 func (*guest) Hello(context.Context) (*guestv1.HelloReply, error) { return &guestv1.HelloReply{}, nil }
