@@ -109,6 +109,7 @@ func (p *pass) place(ctx context.Context) error {
 	if from != nil {
 		p.memo.placedAt, p.memo.restore.began = time.Time{}, time.Now()
 	}
+	p.starting.add(p.pod.UID, time.Now())
 	p.burst.notePlacement(time.Now())
 	p.metrics.placements.Inc()
 	p.Recorder.Eventf(p.pod, corev1.EventTypeNormal, "Placed", "Placed on %s with address %s. %s", chosen.Host, chosen.Address, podspec.DescribeSize(machine))

@@ -111,6 +111,7 @@ type Reconciler struct {
 	metrics     metrics
 	patchStatus statusPatcher
 	burst       *burst
+	starting    *starting
 
 	mu    sync.Mutex
 	memos map[types.UID]*memo
@@ -166,19 +167,17 @@ type memo struct {
 // New enters every recorded placement and snapshot, so it must come before any host is followed.
 // The pod cache must have caught up.
 func New(config Config) *Reconciler {
-	// Pending pods have a lane of their own, or a new leader would get to them only after all the others.
-	queue := work.NewLanedQueue(func(uid types.UID) bool {
-		pod := config.Pods.ByUID(uid)
-		return pod != nil && pod.Status.Phase == corev1.PodPending
-	})
-	return newReconciler(config, queue, config.sendStatus)
+	starts := &starting{}
+	queue := work.NewLanedQueue(func(uid types.UID) work.Lane { return starts.laneOf(uid, config.Pods.ByUID(uid), time.Now()) })
+	return newReconciler(config, queue, starts, config.sendStatus)
 }
 
-func newReconciler(config Config, queue work.Queue[types.UID], patchStatus statusPatcher) *Reconciler {
+func newReconciler(config Config, queue work.Queue[types.UID], starts *starting, patchStatus statusPatcher) *Reconciler {
 	r := &Reconciler{
 		Config:      config,
 		queue:       queue,
 		patchStatus: patchStatus,
+		starting:    starts,
 		burst:       newBurst(),
 		resends:     rate.NewLimiter(resendsPerSecond, resendsPerSecond),
 		memos:       map[types.UID]*memo{},
@@ -275,6 +274,7 @@ func (r *Reconciler) memoOf(uid types.UID) *memo {
 }
 
 func (r *Reconciler) dropMemo(uid types.UID) {
+	r.starting.remove(uid)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.memos, uid)

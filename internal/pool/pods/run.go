@@ -92,6 +92,9 @@ func (p *pass) copyReport(ctx context.Context) error {
 	if !p.memo.restore.began.IsZero() {
 		p.restored("fork")
 	}
+	if isReady(&status) {
+		p.starting.remove(p.pod.UID)
+	}
 	if isReady(&status) && !p.memo.placedAt.IsZero() {
 		p.metrics.startDuration.Observe(time.Since(p.memo.placedAt).Seconds())
 		p.memo.placedAt = time.Time{}

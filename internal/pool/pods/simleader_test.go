@@ -139,7 +139,7 @@ func (t *term) begin() {
 		SetAsleep: func(*podv1.Resources) {}, SetWaiting: func(*podv1.Resources) {},
 		Requester: fit.Requester{Sizing: podspec.DefaultSizing()}, Sizing: podspec.DefaultSizing(),
 		OrphanPolicy: DestroyOrphans, Recorder: simRecorder{world: t.world}, Logger: slog.New(slog.DiscardHandler),
-	}, work.Queue[types.UID]{TypedRateLimitingInterface: t}, t.patchStatus)
+	}, work.Queue[types.UID]{TypedRateLimitingInterface: t}, &starting{}, t.patchStatus)
 	t.ledger.SetHosts(specs)
 	for _, pod := range t.cache.Pods() {
 		t.Add(pod.UID)

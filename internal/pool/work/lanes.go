@@ -2,36 +2,50 @@ package work
 
 import "k8s.io/client-go/util/workqueue"
 
-// NewLanedQueue returns a queue with two lanes that take turns, so that no backlog in one holds up the
-// other. inFirst is called with the queue locked.
-func NewLanedQueue[Key comparable](inFirst func(Key) bool) Queue[Key] {
-	return newQueue(&lanes[Key]{inFirst: inFirst, lanes: [2]workqueue.Queue[Key]{workqueue.DefaultQueue[Key](), workqueue.DefaultQueue[Key]()}})
+// Lane is where a key waits.
+type Lane int
+
+const (
+	// FirstLane and SecondLane take turns, so that no backlog in one holds up the other.
+	FirstLane Lane = iota
+	SecondLane
+	// ExpressLane comes before both, and so must never be busy for long.
+	ExpressLane
+	laneCount
+)
+
+// NewLanedQueue returns a queue with lanes. laneOf is called with the queue locked.
+func NewLanedQueue[Key comparable](laneOf func(Key) Lane) Queue[Key] {
+	order := &lanes[Key]{laneOf: laneOf}
+	for lane := range laneCount {
+		order.lanes[lane] = workqueue.DefaultQueue[Key]()
+	}
+	return newQueue(order)
 }
 
 type lanes[Key comparable] struct {
-	inFirst func(Key) bool
-	lanes   [2]workqueue.Queue[Key]
-	// next is the lane whose turn it is.
-	next int
+	laneOf func(Key) Lane
+	lanes  [laneCount]workqueue.Queue[Key]
+	// turn is FirstLane or SecondLane.
+	turn Lane
 }
 
 func (l *lanes[Key]) Touch(Key) {}
 
-func (l *lanes[Key]) Len() int { return l.lanes[0].Len() + l.lanes[1].Len() }
-
-func (l *lanes[Key]) Push(key Key) {
-	if l.inFirst(key) {
-		l.lanes[0].Push(key)
-	} else {
-		l.lanes[1].Push(key)
-	}
+func (l *lanes[Key]) Len() int {
+	return l.lanes[FirstLane].Len() + l.lanes[SecondLane].Len() + l.lanes[ExpressLane].Len()
 }
 
+func (l *lanes[Key]) Push(key Key) { l.lanes[l.laneOf(key)].Push(key) }
+
 func (l *lanes[Key]) Pop() Key {
-	lane := l.next
-	if l.lanes[lane].Len() == 0 {
-		lane = 1 - lane
+	if express := l.lanes[ExpressLane]; express.Len() > 0 {
+		return express.Pop()
 	}
-	l.next = 1 - lane
+	lane := l.turn
+	if l.lanes[lane].Len() == 0 {
+		lane = SecondLane - lane
+	}
+	l.turn = SecondLane - lane
 	return l.lanes[lane].Pop()
 }
