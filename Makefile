@@ -101,8 +101,8 @@ chaos-outages: build ## Run only the long outages of `make chaos`
 fuzz: setup ## Run each fuzz target for FUZZTIME
 	scripts/fuzz '$(FUZZTIME)' '$(FUZZ)' $(TESTFLAGS)
 
-bench: build ## Measure wakes, moves and failover on dev clusters, and check the promised figures
-	$(TEST) -tags e2e -exec "'$(AS_ROOT)'" -count 1 -timeout 60m -v ./test/bench $(TESTFLAGS)
+bench: build ## Measure starts, wakes, moves, failover and a large pool on dev clusters, and check the promised figures
+	$(TEST) -tags e2e -exec "'$(AS_ROOT)'" -count 1 -timeout 90m -v ./test/bench $(TESTFLAGS)
 
 generate: $(GENERATORS) ## Regenerate the protobuf code and the custom resource definitions
 	scripts/generate .
