@@ -6,7 +6,6 @@ import (
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	"github.com/vmpool/vmpool/internal/guest/supervisor"
-	"github.com/vmpool/vmpool/internal/guest/system"
 	"github.com/vmpool/vmpool/internal/guestlink"
 )
 
@@ -15,6 +14,9 @@ func (a *agent) Rehearse(ctx context.Context, rehearse *guestv1.Rehearse) (*gues
 	prepare := rehearse.GetPrepare()
 	if err := checkPreparation(prepare); err != nil {
 		return nil, err
+	}
+	if prepare.Address != "" {
+		return nil, guestlink.Errorf(guestv1.Error_CODE_INVALID, "a stand-in has no address")
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -31,5 +33,5 @@ func (a *agent) Rehearse(ctx context.Context, rehearse *guestv1.Rehearse) (*gues
 	if err != nil {
 		return nil, err
 	}
-	return last, errors.Join(a.runtime.Forget(), system.UnconfigureNetwork(prepare))
+	return last, a.runtime.Forget()
 }

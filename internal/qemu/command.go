@@ -117,12 +117,17 @@ func command(r record, a attachments, caps diskCaps) confine.Command {
 	c.add("-device", "virtio-serial-device,max_ports=2")
 	c.add("-device", "virtserialport,chardev=agent,name=vmpool.agent")
 	c.add("-netdev", "tap,id=nic,fd=%d", c.pass(a.tap))
-	c.add("-device", "virtio-net-device,netdev=nic,mac=%s", network.GuestMAC)
+	// Routes, not ARP, say where a VM is, so a clone or a moved VM has nothing to announce.
+	c.add("-device", "virtio-net-device,netdev=nic,guest_announce=off,mac=%s", network.GuestMAC)
 	c.addDisks(a.disk, a.images, caps)
 
 	return confine.Command{
-		Args:      c.args,
-		Env:       []string{"LD_LIBRARY_PATH=" + inJail(bundle.LibraryDir), "QEMU_MODULE_DIR=" + inJail(bundle.QEMUModulesDir)},
+		Args: c.args,
+		Env: []string{
+			"LD_LIBRARY_PATH=" + inJail(bundle.LibraryDir), "QEMU_MODULE_DIR=" + inJail(bundle.QEMUModulesDir),
+			// One heap for all of QEMU saves a megabyte.
+			"G_SLICE=always-malloc", "MALLOC_ARENA_MAX=1",
+		},
 		Files:     c.files,
 		UID:       r.UID,
 		LendStdin: a.source != anonymousMemory,
@@ -173,6 +178,8 @@ func kernelParameters(p platform) string {
 		"rcupdate.rcu_expedited=1",
 		// AppArmor and TOMOYO would have no policy, and still be asked at every step.
 		"lsm=landlock,yama,bpf",
+		// For the agent, so that the template has the route.
+		"VMPOOL_GATEWAY=" + network.Gateway + "," + network.GatewayMAC,
 		// For the agent, which has no loop that needs a signal to leave.
 		"GODEBUG=asyncpreemptoff=1",
 		// A paused or starved VM is not a stuck one.

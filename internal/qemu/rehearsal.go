@@ -12,7 +12,6 @@ import (
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/internal/bundle"
-	"github.com/vmpool/vmpool/internal/network"
 )
 
 var errSeen = errors.New("a status has been seen")
@@ -40,16 +39,11 @@ func (vm *VM) rehearse(ctx context.Context) error {
 	return nil
 }
 
-const (
-	standIn = "stand-in"
-	// standInAddress is from a range for documentation. No packet leaves a warm VM's tap.
-	standInAddress = "192.0.2.1"
-)
+const standIn = "stand-in"
 
 func (vm *VM) standInPreparation() *guestv1.Prepare {
 	return &guestv1.Prepare{
 		Now: timestamppb.Now(), RandomSeed: []byte(rand.Text() + rand.Text()), Hostname: standIn,
-		Address: standInAddress, Gateway: network.Gateway, GatewayMac: network.GatewayMAC, Mtu: 1400,
 		WritableDisk: vm.WritableDisk(), ModulesDisk: vm.ModulesDisk(),
 	}
 }
@@ -60,7 +54,7 @@ func standInPod(image *guestv1.Disk) *guestv1.Sync {
 		Uid: standIn, Namespace: standIn, Name: standIn,
 		RestartPolicy: podv1.RestartPolicy_RESTART_POLICY_NEVER, GracePeriod: durationpb.New(time.Second),
 		Network: &podv1.Network{
-			Address: standInAddress, Hostname: standIn, HostsFile: "127.0.0.1\tlocalhost\n",
+			Hostname: standIn, HostsFile: "127.0.0.1\tlocalhost\n",
 			Resolver: &podv1.Resolver{Nameservers: []string{"127.0.0.1"}, Searches: []string{"invalid"}, Options: []string{"ndots:5"}},
 		},
 		Volumes: []*podv1.Volume{{Name: standIn, Source: &podv1.Volume_Files{Files: &podv1.Files{

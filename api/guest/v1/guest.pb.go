@@ -1644,9 +1644,10 @@ func (x *Thaw) GetSync() *Sync {
 // start finds its code translated and its pages mapped. The pod must end by itself. The writable
 // disk stays mounted, and all else is undone. After an Error the VM must not be used.
 type Rehearse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Prepare       *Prepare               `protobuf:"bytes,1,opt,name=prepare,proto3" json:"prepare,omitempty"`
-	Sync          *Sync                  `protobuf:"bytes,2,opt,name=sync,proto3" json:"sync,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It has no address.
+	Prepare       *Prepare `protobuf:"bytes,1,opt,name=prepare,proto3" json:"prepare,omitempty"`
+	Sync          *Sync    `protobuf:"bytes,2,opt,name=sync,proto3" json:"sync,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }

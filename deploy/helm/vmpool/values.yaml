@@ -200,7 +200,7 @@ hostd:
     # Boots every VM instead of cloning a template.
     coldBoot: false
     # The most VMs of one size that a host keeps ready for new pods, in memory that no pod has claimed.
-    warmVms: 16
+    warmVms: 24
     # The QEMU CPU model that guests see. A snapshot runs only where it is the same, so on mixed
     # hardware name one that every host can give. Empty means hostd's default.
     cpuModel: ""

@@ -138,6 +138,9 @@ func lookupEnv(env []string, name string) (string, bool) {
 	return "", false
 }
 
+// The table of names is built at its first use, which is then the template's and not each clone's.
+var _ = unix.SignalNum("SIGTERM")
+
 // parseSignal takes "SIGTERM", "term", "15" or "SIGRTMIN+3".
 func parseSignal(text string) (unix.Signal, error) {
 	const realTimeMin, realTimeMax = 34, 64

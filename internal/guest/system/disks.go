@@ -18,6 +18,8 @@ const blockDriver = "/sys/bus/virtio/drivers/virtio_blk"
 // every clone that work.
 type Disks struct {
 	devices map[string]string // by serial number, such as "virtio3"
+	// nodes has the paths under /dev of the devices that stay bound.
+	nodes map[string]string
 }
 
 // FindDisks learns which device is which slot, and unbinds the empty ones.
@@ -26,7 +28,7 @@ func FindDisks() (Disks, error) {
 	if err != nil {
 		return Disks{}, err
 	}
-	disks := Disks{devices: map[string]string{}}
+	disks := Disks{devices: map[string]string{}, nodes: map[string]string{}}
 	for _, file := range serials {
 		serial, err := os.ReadFile(file)
 		if err != nil {
@@ -34,14 +36,14 @@ func FindDisks() (Disks, error) {
 		}
 		device, _, _ := strings.Cut(strings.TrimPrefix(file, blockDriver+"/"), "/")
 		disks.devices[strings.TrimSpace(string(serial))] = device
-		if err := readySlot(device, filepath.Dir(file)); err != nil {
+		if err := disks.ready(device, filepath.Dir(file)); err != nil {
 			return Disks{}, err
 		}
 	}
 	return disks, nil
 }
 
-func readySlot(device, blockDir string) error {
+func (d Disks) ready(device, blockDir string) error {
 	sectors, err := os.ReadFile(blockDir + "/size")
 	if err != nil {
 		return err
@@ -49,14 +51,18 @@ func readySlot(device, blockDir string) error {
 	if string(sectors) == "0\n" {
 		return WriteSetting(blockDriver+"/unbind", device)
 	}
-	// The host orders the requests itself.
+	d.nodes[device] = "/dev/" + filepath.Base(blockDir)
+	// The host orders and paces the requests itself. A kernel may be built without the pacing.
+	_ = WriteSetting(blockDir+"/queue/wbt_lat_usec", "0")
 	return WriteSetting(blockDir+"/queue/scheduler", "none")
 }
 
 // Mount mounts the file system of a slot that is not in use.
 func (d Disks) Mount(disk *guestv1.Disk, target string, flags uintptr, options string) error {
 	device, err := d.device(disk)
-	if err == nil {
+	if node, bound := d.nodes[device]; bound {
+		err = Mount(node, target, disk.GetFilesystem(), flags, options)
+	} else if err == nil {
 		err = mountDevice(device, target, disk.GetFilesystem(), flags, options)
 	}
 	if err != nil {

@@ -27,7 +27,7 @@ import (
 )
 
 // DefaultWarmVMs is the default of warm-vms.
-const DefaultWarmVMs = 16
+const DefaultWarmVMs = 24
 
 // Settings is all that an operator can set.
 type Settings struct {
