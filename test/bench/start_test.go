@@ -48,7 +48,7 @@ type race struct {
 
 // TestStartingPods takes turns between the pool and the kubelet, so that both meet the same machine.
 func TestStartingPods(t *testing.T) {
-	e := harness.Private(t, "--pools="+harness.DefaultPool+","+stocklessPool, "--hosts=0", "--controllers=1", "--host-memory=32Gi", "--host-cpu=32", "--real-node")
+	e := harness.Private(t, "--pools="+harness.DefaultPool+","+stocklessPool, "--hosts=0", "--controllers=1", "--host-memory=48Gi", "--host-cpu=32", "--real-node")
 	host, err := e.AddOutsideHost(t.Context(), harness.DefaultPool, fmt.Sprint("--warm-vms=", config.DefaultWarmVMs))
 	require.NoError(t, err)
 	_, err = e.AddOutsideHost(t.Context(), stocklessPool, "--warm-vms=0")
