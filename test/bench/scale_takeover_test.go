@@ -20,7 +20,7 @@ import (
 // takeOver kills the leader for good, and creates a pod. It returns how long after its successor had won
 // the lease that pod was placed, and the other pods and hosts that were written until it had been over them all.
 func (p *simulatedPool) takeOver(pods int) (took time.Duration, rewritten []string) {
-	old, before := p.leader(), p.resourceVersions()
+	old, before, requests := p.leader(), p.resourceVersions(), p.apiMetrics()
 	p.Devcluster("fault", "down", "controller", old.Name)
 	standbys, err := p.Controllers(p.T.Context(), harness.DefaultPool)
 	require.NoError(p.T, err)
@@ -47,6 +47,10 @@ func (p *simulatedPool) takeOver(pods int) (took time.Duration, rewritten []stri
 		if after[name] != version {
 			rewritten = append(rewritten, name)
 		}
+	}
+	// A write that changes nothing leaves the version as it was. The new pod has two of its own.
+	for range int(p.apiMetrics().changesOf("pods")-requests.changesOf("pods")) - 2 - len(rewritten) {
+		rewritten = append(rewritten, "a pod, with no change")
 	}
 	return took, rewritten
 }

@@ -63,6 +63,7 @@ func TestLargePool(t *testing.T) {
 		t.Logf("the old leader has had at most %.0f MiB", p.peakMemory(p.leader())/mebibytes.size)
 		took, rewritten := p.takeOver(*scalePods)
 		report(t, figure{name: "lease won to next pod placed, with " + size, unit: seconds, ours: sample{float64(took)}, atMost: 3})
+		report(t, figure{name: "new leader's peak memory", unit: mebibytes, ours: sample{p.peakMemory(p.leader())}, atMost: 1024})
 		report(t, figure{name: "statuses that the new leader rewrote", unit: plainNumber, ours: sample{float64(len(rewritten))}})
 		assert.Empty(t, rewritten[:min(len(rewritten), 10)], "the new leader has rewritten statuses, such as these")
 

@@ -24,9 +24,10 @@ func TestOnlyFastPlacementsAreABurst(t *testing.T) {
 
 func TestStepsTowardsReadyGoUnwrittenForLongerInABurst(t *testing.T) {
 	now, r := time.Now(), &Reconciler{burst: newBurst()}
+	started := false
 	left := func(admittedAgo time.Duration) time.Duration {
 		noted := &memo{placedAt: now.Add(-time.Minute), admittedAt: now.Add(-admittedAgo)}
-		return (&pass{Reconciler: r, memo: noted, situation: situation{now: now}}).quietLeft()
+		return (&pass{Reconciler: r, memo: noted, situation: situation{now: now}}).quietLeft(started)
 	}
 	assert.Equal(t, quietStart, left(0), "the wait for a worker does not count")
 	assert.Zero(t, left(quietStart))
@@ -34,4 +35,7 @@ func TestStepsTowardsReadyGoUnwrittenForLongerInABurst(t *testing.T) {
 	r.burst.until = now.Add(burstLinger)
 	assert.Equal(t, quietStart, left(2*time.Second))
 	assert.Zero(t, left(burstQuietStart))
+
+	started = true
+	assert.Zero(t, left(quietStart))
 }

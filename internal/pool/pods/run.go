@@ -82,7 +82,7 @@ func (p *pass) copyReport(ctx context.Context) error {
 		return nil
 	}
 	status := p.status(p.observed())
-	if quiet := p.quietLeft(); quiet > 0 && !isReady(&status) {
+	if quiet := p.quietLeft(hasRun(&corev1.Pod{Status: status})); quiet > 0 && !isReady(&status) {
 		p.queue.AddAfter(p.pod.UID, quiet)
 		return nil
 	}
@@ -103,13 +103,14 @@ func (p *pass) copyReport(ctx context.Context) error {
 }
 
 // quietLeft returns how much longer a new pod's steps go unwritten, as far as can be told now. The time
-// that the pod spent in the leader's own queue does not count.
-func (p *pass) quietLeft() time.Duration {
+// that the pod spent in the leader's own queue does not count. That a container has started is not held
+// back for a burst: only the written status keeps it from being run again if its host loses its records.
+func (p *pass) quietLeft(started bool) time.Duration {
 	if p.memo.placedAt.IsZero() {
 		return 0
 	}
 	starting := p.now.Sub(p.memo.admittedAt)
-	if starting >= quietStart && p.burst.lasts(p.now) {
+	if starting >= quietStart && !started && p.burst.lasts(p.now) {
 		return min(burstQuietStart-starting, quietStart)
 	}
 	return quietStart - starting
