@@ -67,7 +67,7 @@ func (w *warmVMs) Take(ctx context.Context, uid string, size *podv1.Machine, add
 	spec := w.machines.spec(uid, size, nil)
 	// A pod that has had a VM here goes on with its disk.
 	if _, err := os.Lstat(spec.Dir); !errors.Is(err, fs.ErrNotExist) {
-		return nil, nil //nolint:nilerr // Start reports what is wrong with the directory
+		return nil, nil
 	}
 	vm, found := w.Stock.Take(size)
 	if !found {

@@ -2,6 +2,7 @@ package stock
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 )
@@ -32,7 +33,7 @@ func (s *Stock[V]) restock(ctx context.Context) time.Duration {
 	defer close(placed.done)
 	began := time.Now()
 	vm, err := s.Make(ctx, sh.size)
-	calledOff := ctx.Err() == context.Canceled //nolint:errorlint // a context's error is never wrapped
+	calledOff := errors.Is(ctx.Err(), context.Canceled)
 
 	s.mu.Lock()
 	stillWanted := s.making == placed && slices.Contains(s.shelves, sh)
