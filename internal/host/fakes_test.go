@@ -83,7 +83,9 @@ func (w *world) await(ctx context.Context, condition func() bool) error {
 type process struct {
 	*world
 	// stepsLeft is negative for a hostd that is not to be killed.
-	stepsLeft   int
+	stepsLeft int
+	// isLastStep, if set, is asked before each step.
+	isLastStep  func() bool
 	reaped      chan struct{}
 	stopServing func()
 	store       *snapshot.Store
@@ -94,6 +96,9 @@ var errKilled = errors.New("hostd was killed")
 func (p *process) step(effect func() error) (err error) {
 	killed := false
 	p.do(func() {
+		if p.stepsLeft != 0 && p.isLastStep != nil && p.isLastStep() {
+			p.stepsLeft = 1
+		}
 		if p.stepsLeft != 0 {
 			p.stepsLeft--
 			err = effect()

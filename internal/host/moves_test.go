@@ -154,20 +154,20 @@ func TestAKillOfEitherHostAtAnyStepLeavesOneCopyRunning(t *testing.T) {
 
 // inDoubt leaves the source dead just after its commit, and the target without its proof.
 func inDoubt(t *testing.T, test func(t *testing.T, source, target *fixture)) {
-	for steps, tested := 1, false; !tested; steps++ {
-		withPair(t, func(t *testing.T, source, target *fixture) {
-			source.change(func() { source.process.stepsLeft = steps })
-			move(source, target, 1, 2)
-			require.Zero(t, source.process.stepsLeft)
-			pods, err := source.host.records.Pods()
-			require.NoError(t, err)
-			if tested = pods[0].Departure.HandedOver; tested {
-				source.kill()
-				defer source.start()
-				test(t, source, target)
+	withPair(t, func(t *testing.T, source, target *fixture) {
+		// No count of steps would do: the guest's Sync runs beside the move, and may miss the pause.
+		source.change(func() {
+			source.process.isLastStep = func() bool {
+				pods, err := source.host.records.Pods()
+				return err == nil && len(pods) == 1 && pods[0].Departure.HandedOver
 			}
 		})
-	}
+		move(source, target, 1, 2)
+		require.Zero(t, source.process.stepsLeft)
+		source.kill()
+		defer source.start()
+		test(t, source, target)
+	})
 }
 
 func TestATargetInDoubtWaitsForTheLeadersProof(t *testing.T) {
