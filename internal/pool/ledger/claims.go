@@ -142,19 +142,24 @@ func (l *Ledger) addClaim(uid types.UID, added *claim) {
 	l.refreshByName(added.Host)
 }
 
+// unbook gives back the room that a claim or an arrival has on its host.
+func (l *Ledger) unbook(uid types.UID, dropped *claim) {
+	booked := l.bookings[dropped.Host]
+	if dropped.reserving {
+		booked.reserved = booked.reserved.Sub(dropped.charge)
+	}
+	if delete(booked.claims, uid); len(booked.claims) == 0 {
+		delete(l.bookings, dropped.Host)
+	}
+}
+
 func (l *Ledger) dropClaim(uid types.UID) {
 	dropped := l.claims[uid]
 	if dropped == nil {
 		return
 	}
-	booked := l.bookings[dropped.Host]
-	if dropped.reserving {
-		booked.reserved = booked.reserved.Sub(dropped.charge)
-	}
 	delete(l.claims, uid)
-	if delete(booked.claims, uid); len(booked.claims) == 0 {
-		delete(l.bookings, dropped.Host)
-	}
+	l.unbook(uid, dropped)
 	l.book.Release(dropped.Address, addresses.Holder{Pod: string(uid), Host: dropped.Host}, l.config.Now())
 	l.refreshByName(dropped.Host)
 }

@@ -77,14 +77,8 @@ func (l *Ledger) dropArrival(uid types.UID) {
 	if dropped == nil {
 		return
 	}
-	booked := l.bookings[dropped.Host]
-	if dropped.reserving {
-		booked.reserved = booked.reserved.Sub(dropped.charge)
-	}
 	delete(l.arrivals, uid)
-	if delete(booked.claims, uid); len(booked.claims) == 0 {
-		delete(l.bookings, dropped.Host)
-	}
+	l.unbook(uid, dropped)
 	l.refreshByName(dropped.Host)
 }
 
