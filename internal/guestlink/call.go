@@ -106,7 +106,7 @@ func (c *call) receive(limit int) (*guestv1.Response, error) {
 }
 
 func (c *call) read(response *guestv1.Response, limit int) error {
-	body, err := readBody(c.stream, limit)
+	body, err := readBody(c.client.readers.of(c.stream), limit)
 	if _, refused := errors.AsType[tooLarge](err); refused {
 		return violation("%v", err)
 	} else if err != nil {

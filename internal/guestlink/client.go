@@ -23,10 +23,11 @@ const (
 
 // Client is the host's end of one session. It is safe for concurrent use.
 type Client struct {
-	mux   *yamux.Session
-	guard *guard
-	meter *meter
-	slots chan struct{}
+	mux     *yamux.Session
+	guard   *guard
+	meter   *meter
+	slots   chan struct{}
+	readers *readers
 }
 
 // Dial starts a new session on conn, which ends any earlier one, and waits until the guest has
@@ -43,18 +44,18 @@ func Dial(ctx context.Context, conn net.Conn) (*Client, error) {
 		return nil, fmt.Errorf("start a session with the guest: %w", err)
 	}
 	guarded := &guard{frames: frames, meter: metered}
-	config := muxConfig()
+	config, reading := muxConfig(), &readers{}
 	config.StreamCloseTimeout = abandonedCallTimeout
 	mux, err := yamux.Client(struct {
 		io.Reader
 		io.Writer
 		io.Closer
-	}{guarded, &encoder{wire: conn}, metered}, config)
+	}{guarded, &encoder{wire: conn}, endingCloser{reading, metered}}, config)
 	if err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
-	return &Client{mux: mux, guard: guarded, meter: metered, slots: make(chan struct{}, MaxCalls)}, nil
+	return &Client{mux: mux, guard: guarded, meter: metered, readers: reading, slots: make(chan struct{}, MaxCalls)}, nil
 }
 
 func handshake(in io.Reader, out io.Writer) (*decoder, error) {

@@ -62,6 +62,7 @@ type session struct {
 	*server
 	incoming *io.PipeReader
 	ended    atomic.Bool
+	readers  readers
 	// The IDs of the newest stream that described the pod, and that froze or thawed it.
 	lastSync, lastFreeze uint32 // guarded by ordering
 }
@@ -101,6 +102,7 @@ func (s *session) Write(p []byte) (int, error) {
 
 func (s *session) Close() error {
 	s.ended.Store(true)
+	s.readers.end()
 	return s.incoming.Close()
 }
 
@@ -131,7 +133,7 @@ func (s *session) serveCall(ctx context.Context, stream *yamux.Stream) {
 	}
 
 	request := &guestv1.Request{}
-	if err := readMessage(stream, request, MaxRequest); err != nil {
+	if err := readMessage(s.readers.of(stream), request, MaxRequest); err != nil {
 		_ = send(failure(Errorf(guestv1.Error_CODE_INVALID, "read the request: %v", err)))
 		return
 	}
@@ -139,7 +141,7 @@ func (s *session) serveCall(ctx context.Context, stream *yamux.Stream) {
 	defer cancel()
 	input := make(chan *podv1.StreamInput)
 	go func() {
-		readInput(ctx, stream, input)
+		readInput(ctx, s.readers.of(stream), input)
 		cancel()
 		_ = stream.SetWriteDeadline(time.Unix(0, 1))
 	}()
