@@ -25,6 +25,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/copies"
 	"github.com/vmpool/vmpool/internal/pool/election"
 	"github.com/vmpool/vmpool/internal/pool/enrolment"
+	"github.com/vmpool/vmpool/internal/pool/events"
 	"github.com/vmpool/vmpool/internal/pool/fleet"
 	"github.com/vmpool/vmpool/internal/pool/gateways"
 	"github.com/vmpool/vmpool/internal/pool/hosts"
@@ -139,10 +140,9 @@ func (r *replica) startEvents() (stop func(), err error) {
 	if err := errors.Join(scheme.AddToScheme(kinds), v1alpha1.AddToScheme(kinds)); err != nil {
 		return nil, err
 	}
-	broadcaster := record.NewBroadcaster()
-	broadcaster.StartRecordingToSink(&typedcorev1.EventSinkImpl{Interface: r.clients.events.CoreV1().Events("")})
-	r.recorder = broadcaster.NewRecorder(kinds, corev1.EventSource{Component: "vmpool", Host: api.NodeName(r.Pool)})
-	return broadcaster.Shutdown, nil
+	sink := &typedcorev1.EventSinkImpl{Interface: r.clients.events.CoreV1().Events("")}
+	r.recorder, stop = events.Start(sink, kinds, corev1.EventSource{Component: "vmpool", Host: api.NodeName(r.Pool)})
+	return stop, nil
 }
 
 func (r *replica) run(ctx context.Context) (err error) {
