@@ -369,6 +369,32 @@ serviceMonitor:
   # The labels by which Prometheus selects its monitors.
   labels: {}
 
+# Alert rules for the Prometheus operator.
+prometheusRule:
+  # Needs the operator's custom resources.
+  enabled: false
+  # The labels by which Prometheus selects its rules.
+  labels: {}
+  # More labels for every alert, such as those that route it.
+  alertLabels: {}
+  # The names of alerts to leave out.
+  disabled: []
+
+# A Grafana dashboard, in a ConfigMap.
+dashboard:
+  # It shows every pool, so one release's is enough.
+  enabled: false
+  # The labels by which Grafana's sidecar finds it.
+  labels:
+    grafana_dashboard: "1"
+  # Such as the one that names its folder.
+  annotations: {}
+
+# The ClusterRoles vmpool-<pool>-viewer and vmpool-<pool>-operator, for people who use `kubectl vmpool`.
+userRoles:
+  # They are bound to nobody.
+  enabled: true
+
 uninstall:
   # How long pods get to stop before their VMs are ended. Raise Helm's --timeout with it.
   podGrace: 30s
