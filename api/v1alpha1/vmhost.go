@@ -60,6 +60,10 @@ type VMHostSpec struct {
 	// Dead is the operator's word that the machine is off. Its pods are failed without waiting for
 	// its lease, so a wrong word can run a pod beside its replacement.
 	Dead bool `json:"dead,omitempty"`
+	// Moves asks for single pods, by their UIDs, to be moved off the host. Whoever adds an entry
+	// removes it, which calls the move off if it is not yet committed.
+	// +kubebuilder:validation:MaxProperties=1000
+	Moves map[string]MoveRequest `json:"moves,omitempty"`
 	// Enrolment is written by the controller when the host joins or renews its certificate.
 	Enrolment Enrolment `json:"enrolment"`
 }

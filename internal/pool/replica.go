@@ -26,6 +26,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/election"
 	"github.com/vmpool/vmpool/internal/pool/enrolment"
 	"github.com/vmpool/vmpool/internal/pool/events"
+	"github.com/vmpool/vmpool/internal/pool/fit"
 	"github.com/vmpool/vmpool/internal/pool/fleet"
 	"github.com/vmpool/vmpool/internal/pool/gateways"
 	"github.com/vmpool/vmpool/internal/pool/hosts"
@@ -127,6 +128,7 @@ func newReplica(config Config) (r *replica, err error) {
 		return nil, err
 	}
 	annotations := labels.Merge(r.Node.Annotations, r.networkSettings().NodeAnnotations())
+	annotations[api.AnnotationNamespace], annotations[api.AnnotationDefaultSize] = r.Namespace, fit.FormatSizing(r.Sizing)
 	r.node, err = node.New(node.Config{
 		Client: r.clients.heartbeat, Pool: r.Pool, Address: r.Address, Port: int(r.Ports.Kubelet),
 		Architecture: r.Node.Architecture, ProviderID: r.Node.ProviderID, Version: version.Version,

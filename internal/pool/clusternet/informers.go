@@ -115,7 +115,7 @@ func onSpecChange(hosts cache.SharedIndexInformer, changed func()) (cache.Resour
 		AddFunc:    func(any) { changed() },
 		DeleteFunc: func(any) { changed() },
 		UpdateFunc: func(before, after any) {
-			if before.(*v1alpha1.VMHost).Spec != after.(*v1alpha1.VMHost).Spec {
+			if !before.(*v1alpha1.VMHost).Spec.SameButForMoves(after.(*v1alpha1.VMHost).Spec) {
 				changed()
 			}
 		},

@@ -111,6 +111,8 @@ type notes struct {
 	// blocked is what held up the last round of a drain, and asked the pods that it asked to move.
 	blocked hindrance
 	asked   []types.UID
+	// requested has the pods that were asked to move for spec.moves.
+	requested []types.UID
 }
 
 // New enters every host in the ledger, so it must come before any pod is reconciled.
@@ -119,7 +121,7 @@ func New(config Config) *Keeper {
 		Config: config, statuses: work.NewQueue[string](), drains: work.NewQueue[string](),
 		figures: work.NewQueue[string](), figuresPace: newFiguresPace(), resized: work.NewSignal(), notes: map[string]notes{},
 	}
-	k.metrics = newMetrics(config.Registerer, config.Ledger)
+	k.metrics = newMetrics(config.Registerer, config.Ledger, config.Moves)
 	k.Ledger.Listen(ledger.Listener{Host: k.Recheck})
 	k.Moves.OnChange(func(_ types.UID, from string) { k.drains.AddAfter(from, gather) })
 	specs := map[string]ledger.HostSpec{}
@@ -210,6 +212,7 @@ func (k *Keeper) writeStatus(ctx context.Context, name string) error {
 		delete(k.notes, name)
 		return nil
 	}
+	k.askForMoves(host)
 	noted := k.note(name, func(*notes) {})
 	seen := observation{known: k.Ledger.Host(name), standing: k.Nodes.Standing(host), blocked: noted.blocked}
 	seen.gossip, _ = k.Gossip(name)

@@ -124,7 +124,7 @@ func (c *Controller) hostChanged(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	cached, member := c.Informer.Get(name)
-	if f := c.hosts[name]; f != nil && member && cached.UID == f.object.UID && cached.Spec == f.object.Spec &&
+	if f := c.hosts[name]; f != nil && member && cached.UID == f.object.UID && cached.Spec.SameButForMoves(f.object.Spec) &&
 		equality.Semantic.DeepEqual(cached.Status.Lease, f.object.Status.Lease) {
 		// Its version spares the next write a conflict with the other writer of the status.
 		f.object = cached

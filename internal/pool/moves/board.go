@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -19,11 +20,12 @@ type Cause string
 // The causes. Of two requests for one pod, the one whose cause comes first here is served.
 const (
 	Drain    Cause = "drain"
+	Operator Cause = "operator"
 	Selector Cause = "selector"
 	Gap      Cause = "gap"
 )
 
-var causes = []Cause{Drain, Selector, Gap}
+var causes = []Cause{Drain, Operator, Selector, Gap}
 
 // Request asks for a pod to leave a host. It lapses once the pod is not on that host.
 type Request struct {
@@ -90,6 +92,7 @@ type entry struct {
 	status   Status
 	// calledOff is set when the last request was withdrawn during the move.
 	calledOff bool
+	turnAt    time.Time
 }
 
 // NewBoard returns an empty board.
@@ -247,6 +250,7 @@ func (b *Board) set(uid types.UID, e *entry, status Status) {
 	if reflect.DeepEqual(before, status) {
 		return
 	}
+	e.noteTurn(status)
 	b.count(before, -1)
 	b.count(status, 1)
 	e.status, e.calledOff = status, e.calledOff && status.State == Moving

@@ -131,8 +131,8 @@ func (p *pass) beginMove(ctx context.Context) error {
 		p.Moves.Report(p.pod.UID, waiting)
 		p.queue.AddAfter(p.pod.UID, targetReview)
 		// Whoever else asks for a move says in its own place why that waits.
-		if waiting.State == moves.NoTarget && p.move.request.Cause == moves.Selector && !p.settling {
-			p.moveWaits = fmt.Sprintf("Host %s does not match the pod's host selector, and no other can take it: %s", p.placed.Host, waiting.Why)
+		if waits := describeWait(p.move.request); waiting.State == moves.NoTarget && waits != "" && !p.settling {
+			p.moveWaits = waits + ": " + waiting.Why
 			p.complain(placement.ReasonMoveWaiting, p.moveWaits)
 		}
 		return p.follow(ctx)
@@ -156,10 +156,24 @@ func (p *pass) beginMove(ctx context.Context) error {
 	return nil
 }
 
+func describeWait(request moves.Request) string {
+	switch {
+	case request.Cause == moves.Selector:
+		return fmt.Sprintf("Host %s does not match the pod's host selector, and no other can take it", request.From)
+	case request.Cause == moves.Operator && request.To != "":
+		return fmt.Sprintf("Host %s cannot take the pod", request.To)
+	case request.Cause == moves.Operator:
+		return "No other host can take the pod"
+	}
+	return ""
+}
+
 func describeCause(cause moves.Cause) string {
 	switch cause {
 	case moves.Drain:
 		return "The host is being drained"
+	case moves.Operator:
+		return "An operator has asked for it"
 	case moves.Selector:
 		return "The host does not match the pod's host selector"
 	case moves.Gap:

@@ -50,7 +50,7 @@ func (p *pass) status(seen podstatus.Observation) corev1.PodStatus {
 		// One that the caller gives comes later, and so wins.
 		seen.Conditions = append([]corev1.PodCondition{condition}, seen.Conditions...)
 	}
-	status := podstatus.Compute(p.pod, seen, p.now)
+	status := p.computeStatus(seen)
 	if !p.placed.Placed() {
 		// Those of a withdrawn placement may soon be another pod's, but a sleeping pod keeps its own.
 		if !p.sleep.Stage.Saved() {

@@ -289,7 +289,7 @@ func (w *waitlist) stopKeeping() {
 }
 
 func (w *waitlist) retell(l *line, reason error, now time.Time) {
-	if reason.Error() == l.reason.Error() || now.Sub(l.toldAt) < max(reviewInterval, time.Duration(len(w.waiters))*retellPerPod) {
+	if sameReason(reason, l.reason) || now.Sub(l.toldAt) < max(reviewInterval, time.Duration(len(w.waiters))*retellPerPod) {
 		return
 	}
 	l.reason, l.toldAt = reason, now

@@ -143,6 +143,31 @@ spec:
                   ForceDrain has a drain evict each pod that cannot be moved now, also one that has no
                   controller. Disruption budgets still hold. It starts no drain.
                 type: boolean
+              moves:
+                additionalProperties:
+                  description: MoveRequest asks for one pod to leave a host while
+                    it runs.
+                  properties:
+                    generation:
+                      description: |-
+                        Generation is that of the pod's placement, as in its condition vmpool.io/Placed. The request
+                        lapses with that placement, so it does nothing to a pod that has left and come back.
+                      format: int64
+                      minimum: 1
+                      type: integer
+                    to:
+                      description: To is the only host that will do. Empty means any
+                        that fits.
+                      maxLength: 253
+                      type: string
+                  required:
+                  - generation
+                  type: object
+                description: |-
+                  Moves asks for single pods, by their UIDs, to be moved off the host. Whoever adds an entry
+                  removes it, which calls the move off if it is not yet committed.
+                maxProperties: 1000
+                type: object
               pool:
                 description: Pool is the pool that the host joined.
                 type: string
