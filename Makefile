@@ -55,7 +55,7 @@ images: build ## Build the chart's images and push them to REGISTRY
 dist: build ## Build hostd's tarball and Debian package, and the packaged chart, in dist/
 	bin/vmpool-build dist --out dist
 
-install: build ## Install the programs, the VM bundle and the systemd unit under PREFIX
+install: build ## Install the programs, the kubectl plugin, the VM bundle and the systemd unit under PREFIX
 	bin/vmpool-build install --prefix "$$PREFIX" --destdir "$$DESTDIR"
 
 dev: build ## Start a dev cluster and run an example pod

@@ -69,7 +69,7 @@ func (a app) down() *cobra.Command {
 
 func (a app) env() *cobra.Command {
 	return &cobra.Command{
-		Use: "env", Short: "Print export lines for KUBECONFIG and PATH (kubectl, helm)", Args: cobra.NoArgs,
+		Use: "env", Short: "Print export lines for KUBECONFIG and PATH (kubectl, kubectl vmpool, helm)", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if err := a.dir.CheckUp(); err != nil {
 				return err

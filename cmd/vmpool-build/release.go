@@ -15,6 +15,7 @@ func inputFlags(cmd *cobra.Command, inputs *release.Inputs) {
 	flags := cmd.Flags()
 	flags.StringVar(&inputs.Pool, "pool", "bin/pool", "the static controller")
 	flags.StringVar(&inputs.Hostd, "hostd", "bin/hostd", "the static host daemon")
+	flags.StringVar(&inputs.Plugin, "plugin", "bin/kubectl-vmpool", "the static kubectl plugin")
 	flags.StringVar(&inputs.Bundle, "bundle", "lib/vmpool/bundle", "the directory that VMs run from")
 	flags.StringVar(&inputs.Licence, "licence", "LICENSE", "the licence to ship")
 	flags.StringVar(&inputs.Version, "version", version.Version, "the version of the programs")

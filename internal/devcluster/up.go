@@ -167,7 +167,7 @@ func start(ctx context.Context, dir Dir, planned *state, progress io.Writer) err
 	return dir.save(c.state)
 }
 
-// installClients copies kubectl and helm to where the user who called sudo can reach them.
+// installClients puts kubectl, its plugin and helm where the user who called sudo can reach them.
 func installClients(dir Dir, planned *state) error {
 	if err := os.MkdirAll(dir.Clients(), 0o755); err != nil {
 		return err
@@ -178,6 +178,12 @@ func installClients(dir Dir, planned *state) error {
 			link = copyProgram
 		}
 		if err := link(planned.Programs[name], filepath.Join(dir.Clients(), name)); err != nil {
+			return err
+		}
+	}
+	// The checkout is the user's own, and links follow each new build.
+	for _, plugin := range []string{"bin/kubectl-vmpool", "deploy/kubectl/kubectl_complete-vmpool"} {
+		if err := os.Symlink(filepath.Join(planned.Checkout, plugin), filepath.Join(dir.Clients(), filepath.Base(plugin))); err != nil {
 			return err
 		}
 	}

@@ -83,7 +83,7 @@ func (in Inputs) Install(destDir, prefix string) error {
 	if !plainPath.MatchString(prefix) {
 		return fmt.Errorf("prefix %q must be an absolute path of letters, digits and . _ + - only", prefix)
 	}
-	for _, program := range []string{in.Pool, in.Hostd} {
+	for _, program := range []string{in.Pool, in.Hostd, in.Plugin} {
 		if _, err := architecture(program); err != nil {
 			return err
 		}
@@ -93,6 +93,8 @@ func (in Inputs) Install(destDir, prefix string) error {
 		return err
 	}
 	files["bin/pool"] = file{source: in.Pool, mode: modeProgram}
+	files["bin/kubectl-vmpool"] = file{source: in.Plugin, mode: modeProgram}
+	files["bin/kubectl_complete-vmpool"] = embedded("kubectl/kubectl_complete-vmpool", modeProgram)
 	root := filepath.Join(destDir, prefix)
 	if err := files.writeDir(root); err != nil {
 		return err

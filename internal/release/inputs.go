@@ -23,8 +23,8 @@ var semanticVersion = regexp.MustCompile(`^\d+\.\d+\.\d+(-[0-9A-Za-z.-]+)?$`)
 
 // Inputs are what `make build` has made.
 type Inputs struct {
-	// Pool and Hostd are the paths of the static programs.
-	Pool, Hostd string
+	// Pool, Hostd and Plugin are the paths of the static programs.
+	Pool, Hostd, Plugin string
 	// Bundle is the directory that VMs run from.
 	Bundle string
 	// Licence is the path of the project's licence.

@@ -40,11 +40,11 @@ func testInputs(t *testing.T) Inputs {
 	dir := t.TempDir()
 	static := file{text: program(t, elf.PT_LOAD), mode: modeProgram}
 	require.NoError(t, tree{
-		"pool": static, "hostd": static, "bundle/" + bundle.QEMU: static,
+		"pool": static, "hostd": static, "plugin": static, "bundle/" + bundle.QEMU: static,
 		"bundle/" + bundle.Kernel: {text: []byte("kernel"), mode: 0o400},
 		"LICENSE":                 {text: []byte("licence"), mode: modeData},
 	}.writeDir(dir))
-	in := Inputs{Pool: dir + "/pool", Hostd: dir + "/hostd", Bundle: dir + "/bundle", Licence: dir + "/LICENSE", Version: "1.2.3-rc.1"}
+	in := Inputs{Pool: dir + "/pool", Hostd: dir + "/hostd", Plugin: dir + "/plugin", Bundle: dir + "/bundle", Licence: dir + "/LICENSE", Version: "1.2.3-rc.1"}
 	var manifest bundle.Manifest
 	for _, name := range []string{bundle.QEMU, bundle.Kernel} {
 		described, err := bundle.Describe(in.Bundle, name)
@@ -183,7 +183,9 @@ func TestInstallReplacesAnEarlierBundle(t *testing.T) {
 	requireWholeBundle(t, prefix)
 	assert.NoFileExists(t, filepath.Join(prefix, bundlePath, "lib/old.so"))
 	assert.FileExists(t, filepath.Join(prefix, "bin/other"))
-	assert.FileExists(t, filepath.Join(prefix, "bin/pool"))
+	for _, program := range []string{"pool", "kubectl-vmpool", "kubectl_complete-vmpool"} {
+		assert.FileExists(t, filepath.Join(prefix, "bin", program))
+	}
 	assert.Contains(t, read(t, prefix, "lib/systemd/system/vmpool-hostd.service"), "\nExecStart=/opt/vmpool/bin/hostd ")
 }
 

@@ -43,6 +43,7 @@ func TestImports(t *testing.T) {
 		{[]string{"./cmd/pool", "./internal/pool"}, []string{"./internal/host", "./internal/qemu", "./internal/network"}, "the controller meets hosts only over gRPC"},
 		{[]string{"./cmd/hostd", "./internal/host"}, append(kubernetesClient, "./internal/pool"), "hosts hold no Kubernetes credentials"},
 		{[]string{"./cmd/guest"}, append(kubernetesClient, "google.golang.org/grpc", "go.opentelemetry.io", "net/http/pprof", "./internal/host"), "every VM pays for the agent's size"},
+		{[]string{"./cmd/kubectl-vmpool", "./internal/plugin"}, []string{"./hostclient", "./membership", "./internal/pki", "./internal/host"}, "the plugin acts through the Kubernetes API only"},
 		{[]string{"./scheduler"}, []string{"k8s.io/client-go", "google.golang.org/grpc"}, "placement does no I/O"},
 	} {
 		checked := 0
