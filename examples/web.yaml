@@ -1,4 +1,5 @@
-# Six web servers, spread over the pool's hosts. The RuntimeClass sends them to the pool "default".
+# Six web servers, spread over the pool's hosts, behind a Service. The RuntimeClass sends them to the
+# pool "default".
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -32,3 +33,12 @@ spec:
             timeoutSeconds: 5
           resources:
             limits: {cpu: 500m, memory: 128Mi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: web
+spec:
+  selector: {app: web}
+  ports:
+    - {port: 80, targetPort: 8080}

@@ -22,7 +22,7 @@ import (
 
 // Run runs one command line, and returns its exit code.
 func Run(ctx context.Context, args []string, streams genericiooptions.IOStreams) int {
-	root := newRoot(streams)
+	root := newApp(streams).root()
 	root.SetArgs(args)
 	if err := root.ExecuteContext(ctx); err != nil {
 		printError(streams.ErrOut, err)
@@ -48,8 +48,11 @@ type app struct {
 	format     output.Format
 }
 
-func newRoot(streams genericiooptions.IOStreams) *cobra.Command {
-	a := &app{IOStreams: streams, kubeconfig: genericclioptions.NewConfigFlags(true)}
+func newApp(streams genericiooptions.IOStreams) *app {
+	return &app{IOStreams: streams, kubeconfig: genericclioptions.NewConfigFlags(true)}
+}
+
+func (a *app) root() *cobra.Command {
 	root := &cobra.Command{
 		Use:         "kubectl-vmpool",
 		Annotations: map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl vmpool"},
@@ -63,9 +66,9 @@ func newRoot(streams genericiooptions.IOStreams) *cobra.Command {
 		// kubectl's own completion asks kubectl_complete-vmpool.
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true, DefaultShellCompDirective: new(cobra.ShellCompDirectiveNoFileComp)},
 	}
-	root.SetIn(streams.In)
-	root.SetOut(streams.Out)
-	root.SetErr(streams.ErrOut)
+	root.SetIn(a.In)
+	root.SetOut(a.Out)
+	root.SetErr(a.ErrOut)
 	flags := root.PersistentFlags()
 	a.kubeconfig.AddFlags(flags)
 	flags.StringVar(&a.pool, "pool", "", "The pool. By default all, or the only one")

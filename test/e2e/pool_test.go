@@ -65,6 +65,7 @@ func TestDeploymentSpreadsAndItsPodsReachEachOther(t *testing.T) {
 		assert.Equal(t, names, strings.Fields(answers), "what %s gets from each pod", name)
 		assert.Equal(t, "serving as "+name, e.Kubectl("logs", name))
 	}
+	assert.Contains(t, names, e.WaitExec(names[0], "timeout 10 wget -q -O - http://web"), "the example's Service")
 }
 
 func TestExecCarriesInputAndExitCode(t *testing.T) {

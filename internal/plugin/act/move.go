@@ -60,6 +60,9 @@ func (a Actor) move(ctx context.Context, pod *corev1.Pod, to string) (_ Outcome,
 		return Outcome{}, err
 	}
 	now, err := a.awaitPod(ctx, pod, func(now *corev1.Pod) (sighting, error) { return moveOf(now, placed.Host, last.Generation) })
+	if err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("%w\nA move that is nearly over may still complete: %s", err, output.Plugin("why", pod.Name, "-n", pod.Namespace))
+	}
 	if err != nil {
 		return Outcome{}, err
 	}

@@ -43,11 +43,6 @@ func JoinCommand(ctx context.Context, c *cluster.Client, pool cluster.Pool, addr
 	if err != nil {
 		return Joining{}, fmt.Errorf("read the join token: %w", err)
 	}
-	if len(addresses) == 0 {
-		if addresses, err = joinAddresses(ctx, c, namespace, name); err != nil {
-			return Joining{}, err
-		}
-	}
 	entry := func(key string) string { return strings.TrimSpace(string(secret.Data[key])) }
 	j := Joining{Pool: pool.Name, Controllers: addresses, CAFingerprint: entry("ca-fingerprint"), Token: entry("token"), Expires: entry("expires")}
 	for _, key := range []string{"token", "ca-fingerprint"} {
@@ -58,8 +53,13 @@ func JoinCommand(ctx context.Context, c *cluster.Client, pool cluster.Pool, addr
 	if expiry, err := time.Parse(time.RFC3339, j.Expires); err == nil && expiry.Before(time.Now()) {
 		return Joining{}, fmt.Errorf("the join token expired at %s, and no controller has replaced it", j.Expires)
 	}
+	if len(addresses) == 0 {
+		if j.Controllers, err = joinAddresses(ctx, c, namespace, name); err != nil {
+			return Joining{}, err
+		}
+	}
 	// printf is built into the shell, so the token is on no process's command line.
-	j.Command = output.Command("printf", `%s\n`, j.Token) + " | " + output.Command("vmpool-join", j.Pool, strings.Join(addresses, ","), j.CAFingerprint)
+	j.Command = output.Command("printf", `%s\n`, j.Token) + " | " + output.Command("vmpool-join", j.Pool, strings.Join(j.Controllers, ","), j.CAFingerprint)
 	return j, nil
 }
 
