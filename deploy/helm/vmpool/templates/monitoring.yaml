@@ -37,4 +37,8 @@ spec:
       interval: {{ .Values.serviceMonitor.interval }}
       # hostd's series name the pod in the VM, which must not be replaced by hostd's own.
       honorLabels: true
+      # The dashboard and the alerts go by these two.
+      relabelings:
+        - {action: replace, targetLabel: pool, replacement: {{ .Values.pool | quote }}}
+        - {action: replace, targetLabel: host, sourceLabels: [__meta_kubernetes_pod_node_name]}
 {{- end }}
