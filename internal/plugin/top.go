@@ -49,7 +49,7 @@ func (a *app) showFrames(ctx context.Context, interval time.Duration, iterations
 		var text []byte
 		switch {
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // An interrupt is how top ends.
 		case err == nil:
 			if text, err = a.format.Render(frame); err != nil {
 				return err

@@ -100,6 +100,8 @@ func TestMetricsServerFeedsTopAndTheAutoscaler(t *testing.T) {
 		}
 		return err
 	})
+	// A viewer has no other source of these figures.
+	poolUser(e, harness.DefaultPool, "viewer").awaitText(`"used":`, "pods", "--output=json")
 	e.Eventually("the pool's usage", func() error {
 		cpu, memory, err := top(1, 3, "node", "vmpool-"+harness.DefaultPool)
 		if err == nil && (cpu.MilliValue() < 20 || memory.Value() < 20*mebibyte) {
