@@ -44,6 +44,21 @@ const (
 	AnnotationSnapshotOnDelete = "vmpool.io/snapshot-on-delete"
 )
 
+// Annotations of a pod that is a full VM.
+const (
+	// AnnotationBoot, when "disk", boots the pod's image as a machine. The default is "containers".
+	AnnotationBoot = "vmpool.io/boot"
+	// AnnotationFirmware is "bios", the default, or "uefi".
+	AnnotationFirmware = "vmpool.io/firmware"
+	// AnnotationOSProfile picks the devices and the clock: "linux", the default, or "windows".
+	AnnotationOSProfile = "vmpool.io/os-profile"
+	// AnnotationSSHUser names the image's default user, for an exec to log in as instead of root.
+	AnnotationSSHUser = "vmpool.io/ssh-user"
+)
+
+// CloudInitVolume names the volume whose files a full VM gets as its NoCloud data.
+const CloudInitVolume = "cloud-init"
+
 // AnnotationScaleIn marks a VMHost that the autoscaler is removing, and drains it without evicting.
 const AnnotationScaleIn = "vmpool.io/scale-in"
 

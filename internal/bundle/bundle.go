@@ -23,6 +23,7 @@ const (
 	Loader         = "lib/ld-linux-x86-64.so.2"
 	QEMUModulesDir = "lib/qemu"
 	FirmwareDir    = "firmware"
+	UEFI           = "firmware/OVMF.fd"
 	Kernel         = "vmlinux"
 	Initrd         = "initrd"
 	ModulesDisk    = "modules.erofs"

@@ -15,14 +15,7 @@ const withoutHooks = "#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post
 // Suite returns one suite of the machine's mirror, such as bookworm-backports, whether or not the
 // machine's sources name it. Its lists are in the cache, and are fetched anew after the machine's are.
 func Suite(ctx context.Context, suite string) (Source, error) {
-	if !packageName.MatchString(suite) {
-		return Source{}, fmt.Errorf("%q is not the name of a suite", suite)
-	}
-	targets, err := Source{}.ask(ctx, "apt-get", "indextargets", "--format", "$(RELEASE) $(ORIGIN) $(REPO_URI)", "Created-By: Packages")
-	if err != nil {
-		return Source{}, err
-	}
-	line, err := sourceLine(targets, Codename(), suite)
+	line, err := SourceLine(ctx, suite)
 	if err != nil {
 		return Source{}, err
 	}
@@ -42,6 +35,18 @@ func Suite(ctx context.Context, suite string) (Source, error) {
 		return Source{}, fmt.Errorf("fetch the package lists of %s: %w", suite, err)
 	}
 	return sourceIn(dir), nil
+}
+
+// SourceLine returns the line of a sources.list for one suite of the machine's mirror.
+func SourceLine(ctx context.Context, suite string) (string, error) {
+	if !packageName.MatchString(suite) {
+		return "", fmt.Errorf("%q is not the name of a suite", suite)
+	}
+	targets, err := Source{}.ask(ctx, "apt-get", "indextargets", "--format", "$(RELEASE) $(ORIGIN) $(REPO_URI)", "Created-By: Packages")
+	if err != nil {
+		return "", err
+	}
+	return sourceLine(targets, Codename(), suite)
 }
 
 // sourceIn has apt read nothing of the machine's sources, pins or installed packages.

@@ -308,7 +308,7 @@ func (h handle) AttachDisk(_ context.Context, path, _ string) (*guestv1.Disk, er
 	})
 }
 
-func (h handle) Connect(ctx context.Context) (worker.Guest, error) {
+func (h handle) Connect(ctx context.Context, _ func() *podv1.Status) (worker.Guest, error) {
 	if err := h.p.await(ctx, func() bool { return !h.vm.hung && !h.vm.paused }); err != nil {
 		return nil, err
 	}

@@ -24,8 +24,8 @@ const (
 	maxRunConfigBytes = 128 << 10
 )
 
-// build downloads an image and adds it to the index, as yet with access for nobody.
-func (s *Store) build(ctx context.Context, id string, source *registry.Source) error {
+// build has download add an image to the index, as yet with access for nobody.
+func (s *Store) build(ctx context.Context, id string, download func() (bytes int64, err error)) error {
 	select {
 	case s.buildSlots <- struct{}{}:
 		defer func() { <-s.buildSlots }()
@@ -38,24 +38,10 @@ func (s *Store) build(ctx context.Context, id string, source *registry.Source) e
 	s.metrics.downloading.Inc()
 	defer s.metrics.downloading.Dec()
 	started := s.now()
-
-	manifest, err := source.Manifest(ctx)
-	if err != nil {
-		return err
-	}
-	if err := runConfigOf(manifest).check(); err != nil {
-		return err
-	}
-	left := s.config.MaxImageBytes
-	for _, layer := range manifest.Layers {
-		if left -= layer.Size; layer.Size < 0 || left < 0 {
-			return fmt.Errorf("%w: its layers pass the limit of %d bytes", rootfs.ErrTooLarge, s.config.MaxImageBytes)
-		}
-	}
-	err = s.flatten(ctx, id, source, manifest)
+	bytes, err := download()
 	if errors.Is(err, syscall.ENOSPC) {
 		if freed, _ := s.collect(everythingUnused); freed > 0 {
-			err = s.flatten(ctx, id, source, manifest)
+			bytes, err = download()
 		}
 	}
 	if err != nil {
@@ -63,20 +49,38 @@ func (s *Store) build(ctx context.Context, id string, source *registry.Source) e
 	}
 	took := s.now().Sub(started)
 	s.metrics.downloadSeconds.Observe(took.Seconds())
-	s.metrics.downloadedBytes.Add(float64(s.config.MaxImageBytes - left))
-	s.config.Logger.Info("image downloaded", "image", id, "layers", len(manifest.Layers), "took", took)
+	s.metrics.downloadedBytes.Add(float64(bytes))
+	s.config.Logger.Info("image downloaded", "image", id, "bytes", bytes, "took", took)
 	s.requestCollection()
 	return nil
 }
 
-func (s *Store) flatten(ctx context.Context, id string, source *registry.Source, manifest *registry.Manifest) error {
+func (s *Store) downloadLayers(ctx context.Context, id string, source *registry.Source) (bytes int64, err error) {
+	manifest, err := source.Manifest(ctx)
+	if err != nil {
+		return 0, err
+	}
+	if err := runConfigOf(manifest).check(); err != nil {
+		return 0, err
+	}
+	left := s.config.MaxImageBytes
+	for _, layer := range manifest.Layers {
+		if left -= layer.Size; layer.Size < 0 || left < 0 {
+			return 0, fmt.Errorf("%w: its layers pass the limit of %d bytes", rootfs.ErrTooLarge, s.config.MaxImageBytes)
+		}
+	}
+	return s.config.MaxImageBytes - left, s.flatten(ctx, id, runConfigOf(manifest), func(tree *rootfs.Tree) error {
+		return source.ReadLayers(ctx, manifest.Layers, s.path(scratchDir), func(layer io.Reader) error { return tree.Apply(ctx, layer) })
+	})
+}
+
+func (s *Store) flatten(ctx context.Context, id string, config runConfig, fill func(*rootfs.Tree) error) error {
 	tree, err := rootfs.New(s.path(scratchDir), rootfs.Limits{Bytes: s.config.MaxImageBytes, Entries: maxEntries})
 	if err != nil {
 		return err
 	}
 	defer tree.Close()
-	err = source.ReadLayers(ctx, manifest.Layers, s.path(scratchDir), func(layer io.Reader) error { return tree.Apply(ctx, layer) })
-	if err != nil {
+	if err := fill(tree); err != nil {
 		return err
 	}
 
@@ -99,7 +103,7 @@ func (s *Store) flatten(ctx context.Context, id string, source *registry.Source,
 	if err := errors.Join(disk.Chmod(0o444), disk.Sync()); err != nil {
 		return err
 	}
-	record := imageRecord{Disk: digest.String(), Config: runConfigOf(manifest)}
+	record := imageRecord{Disk: digest.String(), Config: config}
 	return s.add(disk.Name(), record.Disk, size, func(edited *index) {
 		if _, found := edited.Images[id]; !found {
 			edited.Images[id] = record

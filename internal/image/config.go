@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/netip"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -33,6 +34,10 @@ type Config struct {
 	CAFiles []string
 	// InsecureRegistries may use plain HTTP or a certificate that can't be verified.
 	InsecureRegistries []string
+	// DiskURLHosts are those that a disk's URL may name. Empty means any.
+	DiskURLHosts []string
+	// BlockedRanges are those that no disk is downloaded from.
+	BlockedRanges []netip.Prefix
 	// StallTimeout ends a pull whose registry sends nothing for this long.
 	StallTimeout time.Duration
 	// MaxImageBytes bounds the inflated layers of one image.

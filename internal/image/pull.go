@@ -20,6 +20,9 @@ var errGone = errors.New("the image was removed from the cache during the pull")
 
 // Present says whether Pull would answer from the cache without asking a registry.
 func (s *Store) Present(spec *podv1.Image) bool {
+	if spec.GetDownload() {
+		return s.holds(downloadID(spec.Reference))
+	}
 	name, err := Normalise(spec.GetReference())
 	if err != nil || spec.GetPullPolicy() == podv1.PullPolicy_PULL_POLICY_ALWAYS {
 		return false
@@ -42,6 +45,9 @@ func (s *Store) Pull(ctx context.Context, owner string, spec *podv1.Image) (*Ima
 // other case the registry must first name the image to the caller, and a peer saves the download.
 func (s *Store) PullShared(ctx context.Context, owner string, spec *podv1.Image, peers Peers) (image *Image, err error) {
 	defer func() { s.metrics.countPull(ctx, image, err) }()
+	if spec.GetDownload() {
+		return s.pullURL(ctx, owner, spec)
+	}
 	name, err := parse(spec.GetReference())
 	if err != nil {
 		return nil, err
@@ -165,7 +171,7 @@ func (s *Store) fetchFrom(ctx context.Context, name reference.Named, source *reg
 	}
 	for !s.holds(result.id) {
 		_, joined, err := s.builds.do(ctx, result.id, func(ctx context.Context) (struct{}, error) {
-			return struct{}{}, s.build(ctx, result.id, source)
+			return struct{}{}, s.build(ctx, result.id, func() (int64, error) { return s.downloadLayers(ctx, result.id, source) })
 		})
 		// Another caller's download may have failed for its credentials or its mirror.
 		if err != nil && (!joined || ctx.Err() != nil) {

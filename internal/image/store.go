@@ -67,6 +67,7 @@ func Open(config Config) (*Store, error) {
 		Mirrors:      config.Mirrors,
 		CAFiles:      config.CAFiles,
 		Insecure:     config.InsecureRegistries,
+		Blocked:      config.BlockedRanges,
 		StallTimeout: config.StallTimeout,
 		Architecture: runtime.GOARCH,
 	})

@@ -59,7 +59,7 @@ func openPacketSocket(tap int, filter []unix.SockFilter) (packetSocket, error) {
 	if filter != nil {
 		program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 		err = errors.Join(err, unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, program))
-		address.Protocol = binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
+		address.Protocol = networkOrder(unix.ETH_P_ALL)
 	}
 	if err = errors.Join(err, unix.Bind(fd, address)); err != nil {
 		packetSocket(fd).close()

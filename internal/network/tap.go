@@ -107,8 +107,9 @@ func (n *Network) configureTap(link netlink.Link, address netip.Addr) error {
 		disableIPv6(link),
 		setSysctl(settings+"forwarding", "1"),
 		setSysctl(settings+"accept_source_route", "0"),
-		// The guest is told the gateway's MAC. Answering ARP would let it fill the neighbour table.
-		setSysctl(settings+"arp_ignore", "8"),
+		// Answering any ARP would let a guest fill the neighbour table. With this only a full VM, whose
+		// tap has an address, gets an answer, and only when it asks from its own.
+		setSysctl(settings+"arp_ignore", "2"),
 	)
 	if err != nil {
 		return err

@@ -50,7 +50,8 @@ func (n *Network) watchUplink(ctx context.Context) {
 		if !uplink.IsValid() || t == nil {
 			continue
 		}
-		err := ping(overlayName(t.vni), t.self.address, uplink)
+		// Through the overlay, so that it also fails when only that is broken.
+		err := ping(overlayName(t.vni), t.self.address, uplink, probeInterval)
 		if misses++; err == nil {
 			misses = 0
 		}
@@ -76,8 +77,7 @@ func (n *Network) leaveUplink(silent netip.Addr, cause error) {
 	}
 }
 
-// ping sends its request through the overlay, so that it also fails when only that is broken.
-func ping(device string, from, to netip.Addr) error {
+func ping(device string, from, to netip.Addr, timeout time.Duration) error {
 	link, err := net.InterfaceByName(device)
 	if err != nil {
 		return err
@@ -92,7 +92,7 @@ func ping(device string, from, to netip.Addr) error {
 	if err != nil {
 		return err
 	}
-	if err := conn.SetDeadline(time.Now().Add(probeInterval)); err != nil {
+	if err := conn.SetDeadline(time.Now().Add(timeout)); err != nil {
 		return err
 	}
 	if _, err := conn.IPv4PacketConn().WriteTo(request, &ipv4.ControlMessage{IfIndex: link.Index, Src: from.AsSlice()}, &net.IPAddr{IP: to.AsSlice()}); err != nil {
@@ -100,12 +100,12 @@ func ping(device string, from, to netip.Addr) error {
 	}
 	buffer := make([]byte, 1500)
 	for {
-		size, _, err := conn.ReadFrom(buffer)
+		size, sender, err := conn.ReadFrom(buffer)
 		if err != nil {
 			return fmt.Errorf("no answer to a ping: %w", err)
 		}
 		if reply, err := icmp.ParseMessage(ipv4.ICMPTypeEchoReply.Protocol(), buffer[:size]); err == nil && reply.Type == ipv4.ICMPTypeEchoReply {
-			if echo, ok := reply.Body.(*icmp.Echo); ok && echo.ID == id {
+			if echo, ok := reply.Body.(*icmp.Echo); ok && echo.ID == id && sender.String() == to.String() {
 				return nil
 			}
 		}

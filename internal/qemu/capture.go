@@ -30,6 +30,7 @@ type Capture struct {
 	release  func()
 
 	devices, firmware []byte
+	carried           carriedFiles
 	// memory has the pages in written, each at its own offset.
 	memory, disk *os.File
 	written      []snapshot.Extent
@@ -74,19 +75,24 @@ func (c *Capture) closeFiles() {
 // take copies memory between two readings of the devices. QEMU serves the agent's port even while
 // the VM is paused, and a byte that it moves changes both, so they fit together only if the readings agree.
 func (c *Capture) take(ctx context.Context, vm *VM) error {
+	var err error
+	if c.carried, err = readCarried(vm.dir, c.record); err != nil {
+		return err
+	}
 	var where memoryMap
-	err := vm.withMonitor(ctx, func(ctx context.Context, monitor *qmp.Client) (err error) {
+	err = vm.withMonitor(ctx, func(ctx context.Context, monitor *qmp.Client) (err error) {
 		if c.devices, err = saveDevices(ctx, monitor); err != nil {
 			return err
 		}
-		where, err = readMemoryMap(ctx, monitor)
+		where, err = readMemoryMap(ctx, monitor, c.record)
 		return err
 	})
 	if err != nil {
 		return err
 	}
 	for range captureAttempts {
-		if err := c.copy(ctx, vm, where); err != nil {
+		// A PC has no such port, and its clock goes on.
+		if err := c.copy(ctx, vm, where); err != nil || c.record.PC != nil {
 			return err
 		}
 		before := c.devices

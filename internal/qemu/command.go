@@ -23,7 +23,7 @@ const (
 	MaxImages = slots - firstImageSlot
 )
 
-const machineType = "microvm"
+const microVM = "microvm"
 
 // translationCacheMiB bounds the emulator's code cache, which by default grows to a gigabyte.
 const translationCacheMiB = 40
@@ -61,9 +61,19 @@ type attachments struct {
 	disk *os.File
 	// images fill the slots from firstImageSlot.
 	images []*os.File
+	// seed is a PC's.
+	seed *os.File
 }
 
 type diskCaps struct{ bytesPerSecond, iops int64 }
+
+// options returns the end of a drive's options.
+func (c diskCaps) options() string {
+	if c == (diskCaps{}) {
+		return ""
+	}
+	return fmt.Sprintf(",throttling.group=caps,throttling.bps-total=%d,throttling.iops-total=%d", c.bytesPerSecond, c.iops)
+}
 
 // commandLine is QEMU's arguments. They hold only constants, numbers and a name from safeName:
 // every path of the host travels as a descriptor, so no text of a user's can become an option.
@@ -98,28 +108,27 @@ func safeName(id string) string {
 // command returns a QEMU that waits, paused, for its monitor.
 func command(r record, a attachments, caps diskCaps) confine.Command {
 	c := commandLine{
-		args:  []string{inJail(bundle.QEMU), "-S", "-nodefaults", "-no-user-config", "-no-reboot"},
+		args:  []string{inJail(bundle.QEMU), "-S", "-nodefaults", "-no-user-config"},
 		files: []*os.File{a.memory, a.messages, a.messages},
 	}
 	c.add("-name", "guest=%s", safeName(r.ID))
 	c.add("-display", "none")
 	c.add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny")
-	c.addMachine(r.Shape, a.source)
+	c.addProcessor(r, a.source)
 	if a.incoming {
 		c.add("-incoming", "defer")
 	}
-
 	c.add("-chardev", "socket,id=monitor,fd=%d,server=on,wait=off", c.pass(a.monitor))
 	c.add("-mon", "chardev=monitor,mode=control")
 	c.add("-chardev", "socket,id=console,fd=%d,server=on,wait=off", c.pass(a.console))
 	c.add("-serial", "chardev:console")
 	c.add("-chardev", "socket,id=agent,fd=%d,server=on,wait=%t", c.pass(a.agent), a.agentDialled)
-	c.add("-device", "virtio-serial-device,max_ports=2")
-	c.add("-device", "virtserialport,chardev=agent,name=vmpool.agent")
 	c.add("-netdev", "tap,id=nic,fd=%d", c.pass(a.tap))
-	// Routes, not ARP, say where a VM is, so a clone or a moved VM has nothing to announce.
-	c.add("-device", "virtio-net-device,netdev=nic,guest_announce=off,mac=%s", network.GuestMAC)
-	c.addDisks(a.disk, a.images, caps)
+	if r.PC != nil {
+		c.addPC(r, a, caps)
+	} else {
+		c.addMicroVM(r.Shape, a, caps)
+	}
 
 	return confine.Command{
 		Args: c.args,
@@ -134,14 +143,11 @@ func command(r record, a attachments, caps diskCaps) confine.Command {
 	}
 }
 
-func (c *commandLine) addMachine(s shape, source memorySource) {
-	// Without ACPI there are only eight virtio transports, and the kernel would not find them.
-	c.add("-machine", "%s,acpi=on,ioapic2=on,rtc=on,memory-backend=ram", machineType)
-	// With this no device of a paused VM changes by itself, which a capture relies on. The agent sets the time.
-	c.add("-rtc", "clock=vm")
-	// A modern transport saves 1024 queues whether or not it has them, which lengthens every pause and start.
-	c.add("-global", "virtio-mmio.force-legacy=true")
-	c.add("-smp", "%d", s.VCPUs)
+func (c *commandLine) addProcessor(r record, source memorySource) {
+	s, cacheMiB, cpu := r.Shape, translationCacheMiB, r.Shape.cpuOption()
+	if r.PC != nil {
+		cacheMiB, cpu = pcTranslationCacheMiB, cpu+r.PC.cpuFeatures(s.Accelerator)
+	}
 	c.add("-m", "%dM", s.MemoryMiB)
 	// Merging pages across VMs would let them spy on each other, and a core dump would hold secrets.
 	const memory = "id=ram,size=%dM,merge=off,dump=off"
@@ -156,13 +162,29 @@ func (c *commandLine) addMachine(s shape, source memorySource) {
 	if s.Accelerator == KVM {
 		c.add("-accel", "kvm")
 	} else {
-		c.add("-accel", "tcg,tb-size=%d", translationCacheMiB)
+		c.add("-accel", "tcg,tb-size=%d", cacheMiB)
 	}
-	c.add("-cpu", "%s", s.cpuOption())
+	c.add("-cpu", "%s", cpu)
 	c.add("-L", "%s", inJail(bundle.FirmwareDir))
+}
+
+func (c *commandLine) addMicroVM(s shape, a attachments, caps diskCaps) {
+	c.args = append(c.args, "-no-reboot")
+	// Without ACPI there are only eight virtio transports, and the kernel would not find them.
+	c.add("-machine", "%s,acpi=on,ioapic2=on,rtc=on,memory-backend=ram", microVM)
+	// With this no device of a paused VM changes by itself, which a capture relies on. The agent sets the time.
+	c.add("-rtc", "clock=vm")
+	// A modern transport saves 1024 queues whether or not it has them, which lengthens every pause and start.
+	c.add("-global", "virtio-mmio.force-legacy=true")
+	c.add("-smp", "%d", s.VCPUs)
 	c.add("-kernel", "%s", inJail(bundle.Kernel))
 	c.add("-initrd", "%s", inJail(bundle.Initrd))
 	c.add("-append", "%s", kernelParameters(s.platform))
+	c.add("-device", "virtio-serial-device,max_ports=2")
+	c.add("-device", "virtserialport,chardev=agent,name=vmpool.agent")
+	// Routes, not ARP, say where a VM is, so a clone or a moved VM has nothing to announce.
+	c.add("-device", "virtio-net-device,netdev=nic,guest_announce=off,mac=%s", network.GuestMAC)
+	c.addDisks(a.disk, a.images, caps)
 }
 
 func kernelParameters(p platform) string {
@@ -200,10 +222,7 @@ const openedFile = "file.driver=file,file.locking=off,file.auto-read-only=off,fi
 
 func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCaps) {
 	// A throttle node would keep the size of an empty slot, so the caps go on the drives.
-	throttling := ""
-	if caps != (diskCaps{}) {
-		throttling = fmt.Sprintf(",throttling.group=caps,throttling.bps-total=%d,throttling.iops-total=%d", caps.bytesPerSecond, caps.iops)
-	}
+	throttling := caps.options()
 	for slot := range slots {
 		backing := fmt.Sprintf("file.driver=null-co,file.read-zeroes=on,file.size=%d", emptySlotBytes(slot))
 		switch {

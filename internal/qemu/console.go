@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"unicode"
 
 	"golang.org/x/sys/unix"
@@ -27,7 +29,9 @@ const (
 
 // console keeps the end of a guest's serial output. While nobody reads it, QEMU drops it.
 type console struct {
-	conn io.ReadCloser
+	conn io.ReadWriteCloser
+	// listener, if set, also gets what the guest writes.
+	listener atomic.Pointer[func([]byte)]
 
 	mu      sync.Mutex
 	file    *os.File
@@ -66,6 +70,9 @@ func (c *console) drain(hurry context.Context) {
 	for {
 		n, err := c.conn.Read(buffer)
 		c.append(buffer[:n])
+		if listener := c.listener.Load(); listener != nil && n > 0 {
+			(*listener)(buffer[:n])
+		}
 		if err != nil {
 			return
 		}
@@ -143,4 +150,17 @@ func newMemoryFile(name string, size int64) (*os.File, error) {
 }
 
 // silentConsole has no guest to read and no file to write.
-func silentConsole() *console { return &console{conn: io.NopCloser(strings.NewReader(""))} }
+func silentConsole() *console {
+	ours, theirs := net.Pipe()
+	theirs.Close()
+	return &console{conn: ours}
+}
+
+// ListenToConsole has listen called with all that the guest writes from now on. It must not keep that.
+func (vm *VM) ListenToConsole(listen func([]byte)) { vm.console.listener.Store(&listen) }
+
+// TypeOnConsole blocks while the guest takes no input, or until the handle is given up.
+func (vm *VM) TypeOnConsole(keys []byte) error {
+	_, err := vm.console.conn.Write(keys)
+	return err
+}

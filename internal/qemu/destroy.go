@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/vmpool/vmpool/internal/qemu/confine"
@@ -46,7 +47,7 @@ func destroy(ctx context.Context, node *confine.Node, state layout, dir string) 
 	}
 	for _, path := range append(paths, link) {
 		if path == link || ownFile(filepath.Base(path)) {
-			if err := unlessMissing(os.Remove(path)); err != nil {
+			if err := os.RemoveAll(path); err != nil {
 				return err
 			}
 		}
@@ -58,10 +59,10 @@ func destroy(ctx context.Context, node *confine.Node, state layout, dir string) 
 // ownFile also knows the names that files have while they are written.
 func ownFile(name string) bool {
 	switch name {
-	case recordFile, spareFile, diskFile, diskFile + partialSuffix, consoleFile, monitorSocket, agentSocket, consoleSocket:
+	case recordFile, spareFile, diskFile, diskFile + partialSuffix, consoleFile, monitorSocket, agentSocket, consoleSocket, diskSocket, SeedFile, NotesFile:
 		return true
 	}
-	return strings.HasPrefix(name, "."+recordFile+".tmp")
+	return slices.ContainsFunc([]string{recordFile, SeedFile, NotesFile}, func(own string) bool { return strings.HasPrefix(name, "."+own+".tmp") })
 }
 
 // DestroyAll ends every VM of a state directory that no Launcher is using, and removes their

@@ -35,7 +35,7 @@ type memoryMap struct {
 	firmwareBytes int64
 }
 
-func readMemoryMap(ctx context.Context, monitor *qmp.Client) (m memoryMap, err error) {
+func readMemoryMap(ctx context.Context, monitor *qmp.Client, r record) (m memoryMap, err error) {
 	ask := func(question string) (answer string, err error) {
 		err = monitor.Execute(ctx, "human-monitor-command", qmp.Arguments{"command-line": question}, &answer)
 		return answer, err
@@ -46,6 +46,11 @@ func readMemoryMap(ctx context.Context, monitor *qmp.Client) (m memoryMap, err e
 			return 0, err
 		}
 		return parseHostAddress(answer, block)
+	}
+	if r.PC != nil {
+		// Its firmware is read-only.
+		m.ram, err = locate(ramBlock, 0)
+		return m, err
 	}
 	blocks, err := ask("info ramblock")
 	if err != nil {

@@ -38,9 +38,10 @@ func startMirror(ctx context.Context, monitor *qmp.Client, socket *os.File) erro
 	if err != nil {
 		return err
 	}
+	// Of an overlay, "top" leaves out what only its base has. Of any other disk it is all.
 	// The guest's writes wait for their copies, so no guest can outrun the link. If the mirror fails, they go on.
 	return monitor.Execute(ctx, "blockdev-mirror", qmp.Arguments{
-		"job-id": mirrorName, "device": slotNode(writableSlot), "target": mirrorName, "sync": "full", "copy-mode": "write-blocking",
+		"job-id": mirrorName, "device": slotNode(writableSlot), "target": mirrorName, "sync": "top", "copy-mode": "write-blocking",
 	}, nil)
 }
 

@@ -50,6 +50,8 @@ func (s pageSet) has(offset int64) bool {
 type pageFilter struct {
 	wire *wire
 	size int64
+	// readOnlyFirmware says that the target's is the same.
+	readOnlyFirmware bool
 	// template is the memory that the target starts with, and filled its pages that are not holes.
 	template io.ReaderAt
 	filled   pageSet
@@ -80,7 +82,7 @@ func newPageFilter(w *wire, size int64, template io.ReaderAt, filled []snapshot.
 
 func (f *pageFilter) take(page vmstate.Page) error {
 	switch {
-	case page.Block == firmwareBlock:
+	case page.Block == firmwareBlock && !f.readOnlyFirmware:
 		return f.wire.sendData(frameFirmware, page.Offset, page.Data)
 	case page.Block != ramBlock:
 		// The target's QEMU fills the others itself.

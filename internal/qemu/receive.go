@@ -42,13 +42,10 @@ func (l *Launcher) receive(ctx context.Context, spec Spec, from Restoration, str
 	if r.diskBytes, err = readHello(r.in, spec.Machine.DiskBytes); err != nil {
 		return nil, err
 	}
-	if r.disk, err = os.OpenFile(filepath.Join(spec.Dir, diskFile), os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600); err != nil {
+	if plan.disk, err = createIncomingDisk(spec.Dir, r.diskBytes, plan.pc); err != nil {
 		return nil, err
 	}
-	defer r.disk.Close()
-	if err := errors.Join(r.disk.Truncate(r.diskBytes), r.disk.Sync()); err != nil {
-		return nil, err
-	}
+	defer plan.disk.Close()
 	if plan.template != nil {
 		// The guest's first steps here should not wait for the disk.
 		go prefetch(filepath.Join(plan.template.dir, templateMemory))
@@ -64,10 +61,10 @@ func (l *Launcher) receive(ctx context.Context, spec Spec, from Restoration, str
 	if raw, err := ours.SyscallConn(); err == nil {
 		_ = raw.Control(func(fd uintptr) { _, _ = unix.FcntlInt(fd, unix.F_SETPIPE_SZ, mib) })
 	}
-	r.state = vmstate.NewWriter(ours, machineType)
-	plan.holdPort = true
+	r.state = vmstate.NewWriter(ours, plan.pc.machineType())
+	plan.holdPort = plan.pc == nil
 	// The record is written now, and so not during the pause.
-	plan.disk, plan.load = r.disk, func(ctx context.Context, monitor *qmp.Client) error {
+	plan.load = func(ctx context.Context, monitor *qmp.Client) error {
 		// The guest keeps its addresses and its gateway, and has nothing to announce.
 		if err := monitor.Execute(ctx, "migrate-set-parameters", qmp.Arguments{"announce-rounds": 0}, nil); err != nil {
 			return err
@@ -79,7 +76,10 @@ func (l *Launcher) receive(ctx context.Context, spec Spec, from Restoration, str
 	if err != nil {
 		return nil, err
 	}
-	if err := r.run(ctx, vm); err != nil {
+	if err := vm.withIncomingDisk(ctx, plan.disk, func(disk incomingDisk) error {
+		r.disk = disk
+		return r.run(ctx, vm)
+	}); err != nil {
 		cleanup := errors.Join(vm.Kill(), vm.record.release(context.WithoutCancel(ctx), l.node))
 		return nil, errors.Join(fmt.Errorf("%w%s", err, vm.lastWords()), cleanup)
 	}
@@ -117,7 +117,7 @@ type receiver struct {
 	answers                io.Writer
 	memoryBytes, diskBytes int64
 	state                  *vmstate.Writer
-	disk                   *os.File
+	disk                   incomingDisk
 	// unflushed says that the disk has changed since it was last flushed.
 	unflushed bool
 	buffer    [nbd.MaxWriteBytes]byte
@@ -208,18 +208,13 @@ func (r *receiver) apply(f frame, data []byte) error {
 		return r.state.Memory(firmwareBlock, f.offset, data)
 	case frameDisk:
 		r.unflushed = true
-		if _, err := r.disk.WriteAt(data, f.offset); err != nil {
-			return err
-		}
-		// Only a hint, so that a flush has little left to wait for.
-		_ = unix.SyncFileRange(int(r.disk.Fd()), f.offset, f.length, unix.SYNC_FILE_RANGE_WRITE)
-		return nil
+		return r.disk.Write(f.offset, data)
 	case frameDiskZeros:
 		if f.length == 0 {
 			return nil
 		}
 		r.unflushed = true
-		return os.NewSyscallError("fallocate", unix.Fallocate(int(r.disk.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.offset, f.length))
+		return r.disk.Zero(f.offset, f.length)
 	case frameSync:
 		if err := errors.Join(r.state.Flush(), r.flush()); err != nil {
 			return err

@@ -24,6 +24,7 @@ const (
 	monitorSocket = "qmp.sock"
 	agentSocket   = "agent.sock"
 	consoleSocket = "console.sock"
+	diskSocket    = "disk.sock"
 )
 
 var errNewerFormat = errors.New("a newer vmpool wrote it")
@@ -43,6 +44,8 @@ type record struct {
 	Checksum string `json:"checksum,omitempty"`
 	ID       string `json:"id"`
 	Shape    shape  `json:"shape"`
+	// PC is nil for a microVM.
+	PC *PC `json:"pc,omitempty"`
 	// DiskBytes is the size that the writable disk had when QEMU got it.
 	DiskBytes int64 `json:"diskBytes,omitempty"`
 	// Bundle, Template and Base are digests, and keep what they name from being collected.

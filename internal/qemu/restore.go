@@ -105,6 +105,9 @@ func (l *Launcher) planSaved(ctx context.Context, spec Spec, saved savedVM, imag
 	if plan.bundle, err = l.importBundle(ctx, saved.bundle); err != nil {
 		return plan, fmt.Errorf("its bundle: %w", err)
 	}
+	if err := saved.planPC(&plan, spec); err != nil {
+		return plan, err
+	}
 	if saved.template != nil {
 		if plan.template, err = l.templateOf(ctx, saved); err != nil {
 			return plan, fmt.Errorf("its template: %w", err)
@@ -243,7 +246,7 @@ func (s savedVM) load(ctx context.Context, monitor *qmp.Client, withMemory bool)
 }
 
 func (s savedVM) writeStream(ctx context.Context, to io.Writer, withMemory bool) error {
-	stream := vmstate.NewWriter(to, machineType)
+	stream := vmstate.NewWriter(to, s.machine.PC.machineType())
 	if withMemory {
 		if err := s.store.Extract(ctx, s.digest, savedMemory, &streamedRAM{stream: stream}, snapshot.ExtractOptions{OverBase: true}); err != nil {
 			return err

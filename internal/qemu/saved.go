@@ -31,6 +31,7 @@ var errNoStore = errors.New("this host has no snapshot store")
 type machine struct {
 	versioned
 	Shape shape `json:"shape"`
+	PC    *PC   `json:"pc,omitempty"`
 	// ImageFilesystems has an entry for each slot in use, from firstImageSlot.
 	ImageFilesystems []string `json:"imageFilesystems,omitempty"`
 }
@@ -48,7 +49,7 @@ type Saved struct {
 // whose chunks are reused if the store has it. Zero means the one that it was restored from, if any.
 func (c *Capture) Put(ctx context.Context, lease *snapshot.Lease, previous snapshot.Digest) (Saved, error) {
 	l, r := c.launcher, c.record
-	saved, err := l.describe(ctx, lease, r)
+	saved, err := l.describe(ctx, lease, r, c.carried)
 	if err != nil {
 		return Saved{}, err
 	}
@@ -102,7 +103,7 @@ func (c *Capture) Put(ctx context.Context, lease *snapshot.Lease, previous snaps
 }
 
 // describe stores the VM's hardware, its bundle and its template, which the caller holds.
-func (l *Launcher) describe(ctx context.Context, lease *snapshot.Lease, r record) (Saved, error) {
+func (l *Launcher) describe(ctx context.Context, lease *snapshot.Lease, r record, carried carriedFiles) (Saved, error) {
 	if l.config.Store == nil {
 		return Saved{}, errNoStore
 	}
@@ -119,7 +120,7 @@ func (l *Launcher) describe(ctx context.Context, lease *snapshot.Lease, r record
 		}
 		requires = append(requires, &snapshotv1.Dependency{Kind: snapshotv1.Kind_KIND_TEMPLATE, Id: r.Template, Manifest: manifest.String()})
 	}
-	m := machine{versioned: currentVersion, Shape: r.Shape}
+	m := machine{versioned: currentVersion, Shape: r.Shape, PC: r.PC}
 	for _, image := range r.Images {
 		m.ImageFilesystems = append(m.ImageFilesystems, image.Filesystem)
 	}
@@ -127,7 +128,8 @@ func (l *Launcher) describe(ctx context.Context, lease *snapshot.Lease, r record
 	if err != nil {
 		return Saved{}, err
 	}
-	return Saved{Files: []*snapshotv1.File{description}, Requires: requires, Platform: r.Shape.message()}, nil
+	files, err := carried.put(ctx, lease)
+	return Saved{Files: append(files, description), Requires: requires, Platform: r.Shape.message()}, err
 }
 
 func sparseInput(name string, file *os.File) (snapshot.Input, error) {

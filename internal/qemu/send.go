@@ -59,7 +59,11 @@ type MoveStats struct {
 func (l *Launcher) Describe(ctx context.Context, lease *snapshot.Lease, vm *VM) (Saved, []string, error) {
 	r := vm.currentRecord()
 	defer l.holds.take(r.Bundle, r.Template)()
-	saved, err := l.describe(ctx, lease, r)
+	carried, err := readCarried(vm.dir, r)
+	if err != nil {
+		return Saved{}, nil, err
+	}
+	saved, err := l.describe(ctx, lease, r, carried)
 	return saved, r.imagePaths(), err
 }
 
@@ -177,7 +181,7 @@ func (s *sender) open(ctx context.Context, state layout) error {
 	if s.record.DiskBytes == 0 {
 		return errors.New("it was started by a release that could not move VMs")
 	}
-	if err := s.wire.send(frame{frameHello, s.record.DiskBytes, wireVersion}, nil); err != nil {
+	if err := s.wire.send(frame{frameHello, s.record.guestDiskBytes(), wireVersion}, nil); err != nil {
 		return err
 	}
 	memory, err := os.Open(fmt.Sprintf("/proc/%d/mem", s.vm.PID()))
@@ -190,7 +194,7 @@ func (s *sender) open(ctx context.Context, state layout) error {
 		if err := endMove(ctx, monitor); err != nil {
 			return err
 		}
-		where, err := readMemoryMap(ctx, monitor)
+		where, err := readMemoryMap(ctx, monitor, s.record)
 		s.memory, s.address = io.NewSectionReader(memory, int64(where.ram), size), where.ram
 		return err
 	})
@@ -199,6 +203,7 @@ func (s *sender) open(ctx context.Context, state layout) error {
 	}
 	if s.record.Template == "" {
 		s.filter = newPageFilter(s.wire, size, nil, nil)
+		s.filter.readOnlyFirmware = s.record.PC != nil
 		return nil
 	}
 	template, err := os.Open(filepath.Join(state.templates(), s.record.Template, templateMemory))
@@ -219,7 +224,7 @@ func (s *sender) copyDisk(ctx context.Context) error {
 	}
 	s.own(ctx, ours)
 	s.workers.Go(func() {
-		if err := nbd.Serve(ours, s.record.DiskBytes, s.wire); err != nil && !errors.Is(err, os.ErrClosed) {
+		if err := nbd.Serve(ours, s.record.guestDiskBytes(), s.wire); err != nil && !errors.Is(err, os.ErrClosed) {
 			s.fail(err)
 		}
 	})

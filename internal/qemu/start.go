@@ -155,6 +155,7 @@ func (l *Launcher) vacate(ctx context.Context, dir string) error {
 type launchPlan struct {
 	id, dir       string
 	shape         shape
+	pc            *PC
 	milliCPUShare int64
 	bundle        *bundle.Bundle
 	// Without a tap, the NIC leads nowhere.
@@ -203,6 +204,9 @@ func (p launchPlan) limits() confine.Limits {
 		MemoryBytes:   p.shape.memoryCap(),
 		Tasks:         vcpus + 128,
 	}
+	if p.pc != nil {
+		limits.MemoryBytes += pcExtraMiB * mib
+	}
 	if limits.MilliCPUShare <= 0 {
 		limits.MilliCPUShare = vcpus * 1000
 	}
@@ -212,7 +216,7 @@ func (p launchPlan) limits() confine.Limits {
 func cgroupName(id string, user uint32) string { return fmt.Sprintf("%s-%d", safeName(id), user) }
 
 func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err error) {
-	r := record{versioned: currentVersion, ID: plan.id, Shape: plan.shape, Bundle: plan.bundle.Digest, Images: plan.images, Snapshot: plan.snapshot}
+	r := record{versioned: currentVersion, ID: plan.id, Shape: plan.shape, PC: plan.pc, Bundle: plan.bundle.Digest, Images: plan.images, Snapshot: plan.snapshot}
 	if plan.template != nil {
 		r.Template = plan.template.Digest
 	}
@@ -259,9 +263,12 @@ func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err erro
 	if err == nil {
 		err = vm.withMonitorFor(ctx, plan.shape.loadDeadline(), func(ctx context.Context, monitor *qmp.Client) error {
 			if plan.load != nil {
-				if err := plan.load(ctx, monitor); err != nil || plan.paused {
+				if err := plan.load(ctx, monitor); err != nil {
 					return err
 				}
+			}
+			if plan.paused {
+				return nil
 			}
 			return monitor.Execute(ctx, "cont", nil, nil)
 		})
@@ -292,6 +299,12 @@ func (l *Launcher) spawn(ctx context.Context, jail *confine.Jail, r record, plan
 		}
 		defer file.Close()
 		a.images = append(a.images, file)
+	}
+	if plan.pc != nil {
+		if a.seed, err = os.Open(filepath.Join(plan.dir, SeedFile)); err != nil {
+			return nil, err
+		}
+		defer a.seed.Close()
 	}
 	if plan.sharedMemory != nil {
 		a.source, a.memory = sharedMemory, plan.sharedMemory

@@ -212,7 +212,7 @@ func (vm *VM) withMonitorFor(ctx context.Context, deadline time.Duration, use fu
 // The VM stays paused until Resume, whatever becomes of this process.
 func (vm *VM) Pause(ctx context.Context) error { return vm.execute(ctx, "stop") }
 
-// Resume lets a paused VM run. It does nothing to one that runs.
+// Resume lets a paused VM run. It does nothing to one that runs, or to a PC that is off.
 func (vm *VM) Resume(ctx context.Context) error { return vm.execute(ctx, "cont") }
 
 // Running reports whether the VM's processors run.
@@ -235,6 +235,11 @@ func (vm *VM) execute(ctx context.Context, command string) error {
 				return err
 			}
 			vm.settled = true
+		}
+		if vm.record.PC != nil {
+			if power, err := queryPower(ctx, monitor); err != nil || power != PowerOn {
+				return err
+			}
 		}
 		return monitor.Execute(ctx, command, nil, nil)
 	})

@@ -64,8 +64,9 @@ func Check(pod *corev1.Pod) error {
 	refusal.walk(path, reflect.ValueOf(spec))
 	refusal.checkRestartPolicies(path, &spec)
 	refusal.checkLimits(path, pod)
+	refusal.checkBoot(path, pod)
 	if _, err := HostSelector(pod); err != nil {
-		refusal.add(field.NewPath("metadata", "annotations").Key(api.AnnotationHostSelector), err.Error())
+		refusal.add(annotationPath(api.AnnotationHostSelector), err.Error())
 	}
 	return refusal.orNil()
 }
@@ -76,6 +77,7 @@ func CheckEphemeral(pod *corev1.Pod, index int) error {
 	container := corev1.Container(pod.Spec.EphemeralContainers[index].EphemeralContainerCommon)
 	path := field.NewPath("spec", "ephemeralContainers").Index(index)
 	refusal.walk(path, reflect.ValueOf(container))
+	refusal.add(path, because(DiskBoot(pod) != nil, noContainers))
 	refusal.atMost(path, int64(index+1), MaxEphemeralContainers, "ephemeral containers")
 	if len(container.Env)+len(container.EnvFrom) > 0 {
 		refusal.checkSources(path, &pod.Spec, pod.Spec.EphemeralContainers[:index+1])

@@ -63,7 +63,7 @@ func sharedFields(pod *corev1.Pod, container *corev1.Container) map[string]any {
 }
 
 func volumeName(name string) string {
-	if strings.HasPrefix(name, tokenVolumePrefix) {
+	if isAutomaticToken(name) {
 		return tokenVolumePrefix + "*"
 	}
 	return name

@@ -54,6 +54,9 @@ func DefaultSizing() Sizing {
 // Size returns the VM for a pod. CPUs and RAM come in few sizes, since each needs a template.
 func Size(pod *corev1.Pod, sizing Sizing) *podv1.Machine {
 	milliCPU := demand(pod, corev1.ResourceCPU, sizing.DefaultMilliCPU)
+	if boot := DiskBoot(pod); boot != nil {
+		return sizeFullVM(pod, sizing, milliCPU, boot)
+	}
 
 	memory := memoryDemand(pod, sizing.DefaultMemoryBytes)
 	memory = roundToStep(max(memory+guestMemory+memory/guestMemoryShare, minMemory))

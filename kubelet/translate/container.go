@@ -13,6 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/vmpool/vmpool/api/diskurl"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 )
@@ -85,6 +86,7 @@ func (t *translator) container(in *corev1.Container, kind podv1.ContainerKind) *
 		StdinOnce:                  in.StdinOnce,
 		Tty:                        in.TTY,
 	}
+	out.Image.Download = t.bootsFromDisk() && diskurl.Is(in.Image)
 	if lifecycle := in.Lifecycle; lifecycle != nil {
 		out.PostStart = hook(in, lifecycle.PostStart)
 		out.PreStop = hook(in, lifecycle.PreStop)

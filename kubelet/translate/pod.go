@@ -101,6 +101,8 @@ func Pod(pod *corev1.Pod, placement Placement, cluster Cluster, sources Sources)
 	return t.result
 }
 
+func (t *translator) bootsFromDisk() bool { return t.placement.Machine.GetDiskBoot() != nil }
+
 func (t *translator) warn(reason, message string) {
 	t.result.Warnings = append(t.result.Warnings, &podv1.Event{Warning: true, Reason: reason, Message: message})
 }

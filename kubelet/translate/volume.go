@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/vmpool/vmpool/api"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 )
@@ -23,7 +24,7 @@ const (
 
 // volumes leaves out those that no container mounts, whose sources need not exist.
 func (t *translator) volumes() []*podv1.Volume {
-	mounted := map[string]bool{}
+	mounted := map[string]bool{api.CloudInitVolume: t.bootsFromDisk()}
 	for _, container := range t.allContainers() {
 		for _, mount := range container.VolumeMounts {
 			mounted[mount.Name] = true

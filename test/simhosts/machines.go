@@ -45,7 +45,7 @@ type vm struct {
 	exit  func()
 }
 
-func (v *vm) Connect(context.Context) (worker.Guest, error) { return v.guest, nil }
+func (v *vm) Connect(context.Context, func() *podv1.Status) (worker.Guest, error) { return v.guest, nil }
 func (v *vm) Done() <-chan struct{}                         { return v.done }
 func (v *vm) Kill() error                                   { v.exit(); return nil }
 

@@ -233,6 +233,104 @@ func (Propagation) EnumDescriptor() ([]byte, []int) {
 	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{3}
 }
 
+type DiskBoot_Firmware int32
+
+const (
+	DiskBoot_FIRMWARE_UNSPECIFIED DiskBoot_Firmware = 0
+	DiskBoot_FIRMWARE_BIOS        DiskBoot_Firmware = 1
+	DiskBoot_FIRMWARE_UEFI        DiskBoot_Firmware = 2
+)
+
+// Enum value maps for DiskBoot_Firmware.
+var (
+	DiskBoot_Firmware_name = map[int32]string{
+		0: "FIRMWARE_UNSPECIFIED",
+		1: "FIRMWARE_BIOS",
+		2: "FIRMWARE_UEFI",
+	}
+	DiskBoot_Firmware_value = map[string]int32{
+		"FIRMWARE_UNSPECIFIED": 0,
+		"FIRMWARE_BIOS":        1,
+		"FIRMWARE_UEFI":        2,
+	}
+)
+
+func (x DiskBoot_Firmware) Enum() *DiskBoot_Firmware {
+	p := new(DiskBoot_Firmware)
+	*p = x
+	return p
+}
+
+func (x DiskBoot_Firmware) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DiskBoot_Firmware) Descriptor() protoreflect.EnumDescriptor {
+	return file_api_pod_v1_pod_proto_enumTypes[4].Descriptor()
+}
+
+func (DiskBoot_Firmware) Type() protoreflect.EnumType {
+	return &file_api_pod_v1_pod_proto_enumTypes[4]
+}
+
+func (x DiskBoot_Firmware) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DiskBoot_Firmware.Descriptor instead.
+func (DiskBoot_Firmware) EnumDescriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{3, 0}
+}
+
+type DiskBoot_Profile int32
+
+const (
+	DiskBoot_PROFILE_UNSPECIFIED DiskBoot_Profile = 0
+	DiskBoot_PROFILE_LINUX       DiskBoot_Profile = 1
+	DiskBoot_PROFILE_WINDOWS     DiskBoot_Profile = 2
+)
+
+// Enum value maps for DiskBoot_Profile.
+var (
+	DiskBoot_Profile_name = map[int32]string{
+		0: "PROFILE_UNSPECIFIED",
+		1: "PROFILE_LINUX",
+		2: "PROFILE_WINDOWS",
+	}
+	DiskBoot_Profile_value = map[string]int32{
+		"PROFILE_UNSPECIFIED": 0,
+		"PROFILE_LINUX":       1,
+		"PROFILE_WINDOWS":     2,
+	}
+)
+
+func (x DiskBoot_Profile) Enum() *DiskBoot_Profile {
+	p := new(DiskBoot_Profile)
+	*p = x
+	return p
+}
+
+func (x DiskBoot_Profile) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DiskBoot_Profile) Descriptor() protoreflect.EnumDescriptor {
+	return file_api_pod_v1_pod_proto_enumTypes[5].Descriptor()
+}
+
+func (DiskBoot_Profile) Type() protoreflect.EnumType {
+	return &file_api_pod_v1_pod_proto_enumTypes[5]
+}
+
+func (x DiskBoot_Profile) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DiskBoot_Profile.Descriptor instead.
+func (DiskBoot_Profile) EnumDescriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{3, 1}
+}
+
 // Pod is the desired state of one VM, with every reference to a Kubernetes object resolved.
 type Pod struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -469,7 +567,9 @@ type Machine struct {
 	// The size of the sparse writable disk.
 	DiskBytes int64 `protobuf:"varint,3,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
 	// What the VM takes from its host's offer, overhead included.
-	Charge        *Resources `protobuf:"bytes,4,opt,name=charge,proto3" json:"charge,omitempty"`
+	Charge *Resources `protobuf:"bytes,4,opt,name=charge,proto3" json:"charge,omitempty"`
+	// Set for a guest that boots its own system from the image of the pod's one container.
+	DiskBoot      *DiskBoot `protobuf:"bytes,60,opt,name=disk_boot,json=diskBoot,proto3" json:"disk_boot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -532,6 +632,75 @@ func (x *Machine) GetCharge() *Resources {
 	return nil
 }
 
+func (x *Machine) GetDiskBoot() *DiskBoot {
+	if x != nil {
+		return x.DiskBoot
+	}
+	return nil
+}
+
+// DiskBoot is the hardware of a full VM, and how its guest is reached.
+type DiskBoot struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Firmware DiskBoot_Firmware      `protobuf:"varint,1,opt,name=firmware,proto3,enum=vmpool.pod.v1.DiskBoot_Firmware" json:"firmware,omitempty"`
+	Profile  DiskBoot_Profile       `protobuf:"varint,2,opt,name=profile,proto3,enum=vmpool.pod.v1.DiskBoot_Profile" json:"profile,omitempty"`
+	// Who an exec logs in as. Any but root must be the image's default user.
+	SshUser       string `protobuf:"bytes,3,opt,name=ssh_user,json=sshUser,proto3" json:"ssh_user,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DiskBoot) Reset() {
+	*x = DiskBoot{}
+	mi := &file_api_pod_v1_pod_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DiskBoot) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DiskBoot) ProtoMessage() {}
+
+func (x *DiskBoot) ProtoReflect() protoreflect.Message {
+	mi := &file_api_pod_v1_pod_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DiskBoot.ProtoReflect.Descriptor instead.
+func (*DiskBoot) Descriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *DiskBoot) GetFirmware() DiskBoot_Firmware {
+	if x != nil {
+		return x.Firmware
+	}
+	return DiskBoot_FIRMWARE_UNSPECIFIED
+}
+
+func (x *DiskBoot) GetProfile() DiskBoot_Profile {
+	if x != nil {
+		return x.Profile
+	}
+	return DiskBoot_PROFILE_UNSPECIFIED
+}
+
+func (x *DiskBoot) GetSshUser() string {
+	if x != nil {
+		return x.SshUser
+	}
+	return ""
+}
+
 // Resources is an amount of what a host offers.
 type Resources struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -545,7 +714,7 @@ type Resources struct {
 
 func (x *Resources) Reset() {
 	*x = Resources{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[3]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +726,7 @@ func (x *Resources) String() string {
 func (*Resources) ProtoMessage() {}
 
 func (x *Resources) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[3]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +739,7 @@ func (x *Resources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resources.ProtoReflect.Descriptor instead.
 func (*Resources) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{3}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Resources) GetMilliCpu() int64 {
@@ -618,7 +787,7 @@ type Network struct {
 
 func (x *Network) Reset() {
 	*x = Network{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[4]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +799,7 @@ func (x *Network) String() string {
 func (*Network) ProtoMessage() {}
 
 func (x *Network) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[4]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +812,7 @@ func (x *Network) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Network.ProtoReflect.Descriptor instead.
 func (*Network) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{4}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Network) GetAddress() string {
@@ -698,7 +867,7 @@ type Resolver struct {
 
 func (x *Resolver) Reset() {
 	*x = Resolver{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[5]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -710,7 +879,7 @@ func (x *Resolver) String() string {
 func (*Resolver) ProtoMessage() {}
 
 func (x *Resolver) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[5]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -723,7 +892,7 @@ func (x *Resolver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resolver.ProtoReflect.Descriptor instead.
 func (*Resolver) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{5}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Resolver) GetNameservers() []string {
@@ -798,7 +967,7 @@ type Container struct {
 
 func (x *Container) Reset() {
 	*x = Container{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[6]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -810,7 +979,7 @@ func (x *Container) String() string {
 func (*Container) ProtoMessage() {}
 
 func (x *Container) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[6]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -823,7 +992,7 @@ func (x *Container) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Container.ProtoReflect.Descriptor instead.
 func (*Container) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{6}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Container) GetName() string {
@@ -998,7 +1167,7 @@ type EnvVar struct {
 
 func (x *EnvVar) Reset() {
 	*x = EnvVar{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1179,7 @@ func (x *EnvVar) String() string {
 func (*EnvVar) ProtoMessage() {}
 
 func (x *EnvVar) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1192,7 @@ func (x *EnvVar) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvVar.ProtoReflect.Descriptor instead.
 func (*EnvVar) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{7}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EnvVar) GetName() string {
@@ -1046,14 +1215,16 @@ type Image struct {
 	Reference  string                 `protobuf:"bytes,1,opt,name=reference,proto3" json:"reference,omitempty"`
 	PullPolicy PullPolicy             `protobuf:"varint,2,opt,name=pull_policy,json=pullPolicy,proto3,enum=vmpool.pod.v1.PullPolicy" json:"pull_policy,omitempty"`
 	// Tried in order. hostd removes them before the pod goes to the guest.
-	Credentials   []*RegistryCredential `protobuf:"bytes,3,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	Credentials []*RegistryCredential `protobuf:"bytes,3,rep,name=credentials,proto3" json:"credentials,omitempty"`
+	// The reference is a disk's URL, followed by "@" and its checksum.
+	Download      bool `protobuf:"varint,60,opt,name=download,proto3" json:"download,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Image) Reset() {
 	*x = Image{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1065,7 +1236,7 @@ func (x *Image) String() string {
 func (*Image) ProtoMessage() {}
 
 func (x *Image) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1078,7 +1249,7 @@ func (x *Image) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Image.ProtoReflect.Descriptor instead.
 func (*Image) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Image) GetReference() string {
@@ -1102,6 +1273,13 @@ func (x *Image) GetCredentials() []*RegistryCredential {
 	return nil
 }
 
+func (x *Image) GetDownload() bool {
+	if x != nil {
+		return x.Download
+	}
+	return false
+}
+
 type RegistryCredential struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Username      string                 `protobuf:"bytes,1,opt,name=username,proto3" json:"username,omitempty"`
@@ -1114,7 +1292,7 @@ type RegistryCredential struct {
 
 func (x *RegistryCredential) Reset() {
 	*x = RegistryCredential{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1126,7 +1304,7 @@ func (x *RegistryCredential) String() string {
 func (*RegistryCredential) ProtoMessage() {}
 
 func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1139,7 +1317,7 @@ func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegistryCredential.ProtoReflect.Descriptor instead.
 func (*RegistryCredential) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RegistryCredential) GetUsername() string {
@@ -1185,7 +1363,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1197,7 +1375,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1210,7 +1388,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Mount) GetVolume() string {
@@ -1268,7 +1446,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1280,7 +1458,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1293,7 +1471,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Limits) GetMilliCpuRequest() int64 {
@@ -1347,7 +1525,7 @@ type Security struct {
 
 func (x *Security) Reset() {
 	*x = Security{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1359,7 +1537,7 @@ func (x *Security) String() string {
 func (*Security) ProtoMessage() {}
 
 func (x *Security) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1372,7 +1550,7 @@ func (x *Security) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Security.ProtoReflect.Descriptor instead.
 func (*Security) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Security) GetUser() uint32 {
@@ -1475,7 +1653,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1487,7 +1665,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1500,7 +1678,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Probe) GetAction() *Action {
@@ -1570,7 +1748,7 @@ type Action struct {
 
 func (x *Action) Reset() {
 	*x = Action{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1582,7 +1760,7 @@ func (x *Action) String() string {
 func (*Action) ProtoMessage() {}
 
 func (x *Action) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1595,7 +1773,7 @@ func (x *Action) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action.ProtoReflect.Descriptor instead.
 func (*Action) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Action) GetKind() isAction_Kind {
@@ -1714,7 +1892,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1726,7 +1904,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1739,7 +1917,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Volume) GetName() string {
@@ -1801,7 +1979,7 @@ type EmptyDir struct {
 
 func (x *EmptyDir) Reset() {
 	*x = EmptyDir{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1813,7 +1991,7 @@ func (x *EmptyDir) String() string {
 func (*EmptyDir) ProtoMessage() {}
 
 func (x *EmptyDir) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1826,7 +2004,7 @@ func (x *EmptyDir) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmptyDir.ProtoReflect.Descriptor instead.
 func (*EmptyDir) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *EmptyDir) GetInMemory() bool {
@@ -1855,7 +2033,7 @@ type Files struct {
 
 func (x *Files) Reset() {
 	*x = Files{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +2045,7 @@ func (x *Files) String() string {
 func (*Files) ProtoMessage() {}
 
 func (x *Files) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +2058,7 @@ func (x *Files) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Files.ProtoReflect.Descriptor instead.
 func (*Files) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Files) GetFiles() []*File {
@@ -1910,7 +2088,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1922,7 +2100,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1935,7 +2113,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *File) GetPath() string {
@@ -1975,7 +2153,7 @@ type Action_Exec struct {
 
 func (x *Action_Exec) Reset() {
 	*x = Action_Exec{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2165,7 @@ func (x *Action_Exec) String() string {
 func (*Action_Exec) ProtoMessage() {}
 
 func (x *Action_Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2178,7 @@ func (x *Action_Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Exec.ProtoReflect.Descriptor instead.
 func (*Action_Exec) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 0}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 0}
 }
 
 func (x *Action_Exec) GetCommand() []string {
@@ -2020,7 +2198,7 @@ type Action_Header struct {
 
 func (x *Action_Header) Reset() {
 	*x = Action_Header{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2032,7 +2210,7 @@ func (x *Action_Header) String() string {
 func (*Action_Header) ProtoMessage() {}
 
 func (x *Action_Header) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2045,7 +2223,7 @@ func (x *Action_Header) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Header.ProtoReflect.Descriptor instead.
 func (*Action_Header) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 1}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 1}
 }
 
 func (x *Action_Header) GetName() string {
@@ -2075,7 +2253,7 @@ type Action_HTTP struct {
 
 func (x *Action_HTTP) Reset() {
 	*x = Action_HTTP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2087,7 +2265,7 @@ func (x *Action_HTTP) String() string {
 func (*Action_HTTP) ProtoMessage() {}
 
 func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2100,7 +2278,7 @@ func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_HTTP.ProtoReflect.Descriptor instead.
 func (*Action_HTTP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 2}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 2}
 }
 
 func (x *Action_HTTP) GetTls() bool {
@@ -2148,7 +2326,7 @@ type Action_TCP struct {
 
 func (x *Action_TCP) Reset() {
 	*x = Action_TCP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2160,7 +2338,7 @@ func (x *Action_TCP) String() string {
 func (*Action_TCP) ProtoMessage() {}
 
 func (x *Action_TCP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2173,7 +2351,7 @@ func (x *Action_TCP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_TCP.ProtoReflect.Descriptor instead.
 func (*Action_TCP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 3}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 3}
 }
 
 func (x *Action_TCP) GetHost() string {
@@ -2200,7 +2378,7 @@ type Action_GRPC struct {
 
 func (x *Action_GRPC) Reset() {
 	*x = Action_GRPC{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2212,7 +2390,7 @@ func (x *Action_GRPC) String() string {
 func (*Action_GRPC) ProtoMessage() {}
 
 func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2225,7 +2403,7 @@ func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_GRPC.ProtoReflect.Descriptor instead.
 func (*Action_GRPC) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 4}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 4}
 }
 
 func (x *Action_GRPC) GetPort() uint32 {
@@ -2273,13 +2451,26 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\x04Stop\x12<\n" +
 	"\fgrace_period\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\vgracePeriod\x12\x16\n" +
 	"\x06reason\x18\x02 \x01(\tR\x06reason\x12\x18\n" +
-	"\amessage\x18\x03 \x01(\tR\amessage\"\x93\x01\n" +
+	"\amessage\x18\x03 \x01(\tR\amessage\"\xc9\x01\n" +
 	"\aMachine\x12\x14\n" +
 	"\x05vcpus\x18\x01 \x01(\rR\x05vcpus\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1d\n" +
 	"\n" +
 	"disk_bytes\x18\x03 \x01(\x03R\tdiskBytes\x120\n" +
-	"\x06charge\x18\x04 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\x06charge\"~\n" +
+	"\x06charge\x18\x04 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\x06charge\x124\n" +
+	"\tdisk_boot\x18< \x01(\v2\x17.vmpool.pod.v1.DiskBootR\bdiskBoot\"\xb6\x02\n" +
+	"\bDiskBoot\x12<\n" +
+	"\bfirmware\x18\x01 \x01(\x0e2 .vmpool.pod.v1.DiskBoot.FirmwareR\bfirmware\x129\n" +
+	"\aprofile\x18\x02 \x01(\x0e2\x1f.vmpool.pod.v1.DiskBoot.ProfileR\aprofile\x12\x19\n" +
+	"\bssh_user\x18\x03 \x01(\tR\asshUser\"J\n" +
+	"\bFirmware\x12\x18\n" +
+	"\x14FIRMWARE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rFIRMWARE_BIOS\x10\x01\x12\x11\n" +
+	"\rFIRMWARE_UEFI\x10\x02\"J\n" +
+	"\aProfile\x12\x17\n" +
+	"\x13PROFILE_UNSPECIFIED\x10\x00\x12\x11\n" +
+	"\rPROFILE_LINUX\x10\x01\x12\x13\n" +
+	"\x0fPROFILE_WINDOWS\x10\x02\"~\n" +
 	"\tResources\x12\x1b\n" +
 	"\tmilli_cpu\x18\x01 \x01(\x03R\bmilliCpu\x12!\n" +
 	"\fmemory_bytes\x18\x02 \x01(\x03R\vmemoryBytes\x12\x1d\n" +
@@ -2331,12 +2522,13 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\fconfig_error\x18\x17 \x01(\tR\vconfigError\"2\n" +
 	"\x06EnvVar\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value\"\xa6\x01\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value\"\xc2\x01\n" +
 	"\x05Image\x12\x1c\n" +
 	"\treference\x18\x01 \x01(\tR\treference\x12:\n" +
 	"\vpull_policy\x18\x02 \x01(\x0e2\x19.vmpool.pod.v1.PullPolicyR\n" +
 	"pullPolicy\x12C\n" +
-	"\vcredentials\x18\x03 \x03(\v2!.vmpool.pod.v1.RegistryCredentialR\vcredentials\"\x9a\x01\n" +
+	"\vcredentials\x18\x03 \x03(\v2!.vmpool.pod.v1.RegistryCredentialR\vcredentials\x12\x1a\n" +
+	"\bdownload\x18< \x01(\bR\bdownload\"\x9a\x01\n" +
 	"\x12RegistryCredential\x12\x1a\n" +
 	"\busername\x18\x01 \x01(\tR\busername\x12\x1a\n" +
 	"\bpassword\x18\x02 \x01(\tR\bpassword\x12%\n" +
@@ -2456,89 +2648,95 @@ func file_api_pod_v1_pod_proto_rawDescGZIP() []byte {
 	return file_api_pod_v1_pod_proto_rawDescData
 }
 
-var file_api_pod_v1_pod_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_api_pod_v1_pod_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_api_pod_v1_pod_proto_goTypes = []any{
 	(RestartPolicy)(0),            // 0: vmpool.pod.v1.RestartPolicy
 	(ContainerKind)(0),            // 1: vmpool.pod.v1.ContainerKind
 	(PullPolicy)(0),               // 2: vmpool.pod.v1.PullPolicy
 	(Propagation)(0),              // 3: vmpool.pod.v1.Propagation
-	(*Pod)(nil),                   // 4: vmpool.pod.v1.Pod
-	(*Stop)(nil),                  // 5: vmpool.pod.v1.Stop
-	(*Machine)(nil),               // 6: vmpool.pod.v1.Machine
-	(*Resources)(nil),             // 7: vmpool.pod.v1.Resources
-	(*Network)(nil),               // 8: vmpool.pod.v1.Network
-	(*Resolver)(nil),              // 9: vmpool.pod.v1.Resolver
-	(*Container)(nil),             // 10: vmpool.pod.v1.Container
-	(*EnvVar)(nil),                // 11: vmpool.pod.v1.EnvVar
-	(*Image)(nil),                 // 12: vmpool.pod.v1.Image
-	(*RegistryCredential)(nil),    // 13: vmpool.pod.v1.RegistryCredential
-	(*Mount)(nil),                 // 14: vmpool.pod.v1.Mount
-	(*Limits)(nil),                // 15: vmpool.pod.v1.Limits
-	(*Security)(nil),              // 16: vmpool.pod.v1.Security
-	(*Probe)(nil),                 // 17: vmpool.pod.v1.Probe
-	(*Action)(nil),                // 18: vmpool.pod.v1.Action
-	(*Volume)(nil),                // 19: vmpool.pod.v1.Volume
-	(*EmptyDir)(nil),              // 20: vmpool.pod.v1.EmptyDir
-	(*Files)(nil),                 // 21: vmpool.pod.v1.Files
-	(*File)(nil),                  // 22: vmpool.pod.v1.File
-	nil,                           // 23: vmpool.pod.v1.Pod.SysctlsEntry
-	(*Action_Exec)(nil),           // 24: vmpool.pod.v1.Action.Exec
-	(*Action_Header)(nil),         // 25: vmpool.pod.v1.Action.Header
-	(*Action_HTTP)(nil),           // 26: vmpool.pod.v1.Action.HTTP
-	(*Action_TCP)(nil),            // 27: vmpool.pod.v1.Action.TCP
-	(*Action_GRPC)(nil),           // 28: vmpool.pod.v1.Action.GRPC
-	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
-	(*NetworkPolicy)(nil),         // 31: vmpool.pod.v1.NetworkPolicy
+	(DiskBoot_Firmware)(0),        // 4: vmpool.pod.v1.DiskBoot.Firmware
+	(DiskBoot_Profile)(0),         // 5: vmpool.pod.v1.DiskBoot.Profile
+	(*Pod)(nil),                   // 6: vmpool.pod.v1.Pod
+	(*Stop)(nil),                  // 7: vmpool.pod.v1.Stop
+	(*Machine)(nil),               // 8: vmpool.pod.v1.Machine
+	(*DiskBoot)(nil),              // 9: vmpool.pod.v1.DiskBoot
+	(*Resources)(nil),             // 10: vmpool.pod.v1.Resources
+	(*Network)(nil),               // 11: vmpool.pod.v1.Network
+	(*Resolver)(nil),              // 12: vmpool.pod.v1.Resolver
+	(*Container)(nil),             // 13: vmpool.pod.v1.Container
+	(*EnvVar)(nil),                // 14: vmpool.pod.v1.EnvVar
+	(*Image)(nil),                 // 15: vmpool.pod.v1.Image
+	(*RegistryCredential)(nil),    // 16: vmpool.pod.v1.RegistryCredential
+	(*Mount)(nil),                 // 17: vmpool.pod.v1.Mount
+	(*Limits)(nil),                // 18: vmpool.pod.v1.Limits
+	(*Security)(nil),              // 19: vmpool.pod.v1.Security
+	(*Probe)(nil),                 // 20: vmpool.pod.v1.Probe
+	(*Action)(nil),                // 21: vmpool.pod.v1.Action
+	(*Volume)(nil),                // 22: vmpool.pod.v1.Volume
+	(*EmptyDir)(nil),              // 23: vmpool.pod.v1.EmptyDir
+	(*Files)(nil),                 // 24: vmpool.pod.v1.Files
+	(*File)(nil),                  // 25: vmpool.pod.v1.File
+	nil,                           // 26: vmpool.pod.v1.Pod.SysctlsEntry
+	(*Action_Exec)(nil),           // 27: vmpool.pod.v1.Action.Exec
+	(*Action_Header)(nil),         // 28: vmpool.pod.v1.Action.Header
+	(*Action_HTTP)(nil),           // 29: vmpool.pod.v1.Action.HTTP
+	(*Action_TCP)(nil),            // 30: vmpool.pod.v1.Action.TCP
+	(*Action_GRPC)(nil),           // 31: vmpool.pod.v1.Action.GRPC
+	(*durationpb.Duration)(nil),   // 32: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
+	(*NetworkPolicy)(nil),         // 34: vmpool.pod.v1.NetworkPolicy
 }
 var file_api_pod_v1_pod_proto_depIdxs = []int32{
-	6,  // 0: vmpool.pod.v1.Pod.machine:type_name -> vmpool.pod.v1.Machine
-	8,  // 1: vmpool.pod.v1.Pod.network:type_name -> vmpool.pod.v1.Network
+	8,  // 0: vmpool.pod.v1.Pod.machine:type_name -> vmpool.pod.v1.Machine
+	11, // 1: vmpool.pod.v1.Pod.network:type_name -> vmpool.pod.v1.Network
 	0,  // 2: vmpool.pod.v1.Pod.restart_policy:type_name -> vmpool.pod.v1.RestartPolicy
-	10, // 3: vmpool.pod.v1.Pod.containers:type_name -> vmpool.pod.v1.Container
-	19, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
-	29, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
-	23, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
-	30, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
-	5,  // 8: vmpool.pod.v1.Pod.stop:type_name -> vmpool.pod.v1.Stop
-	29, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
-	7,  // 10: vmpool.pod.v1.Machine.charge:type_name -> vmpool.pod.v1.Resources
-	9,  // 11: vmpool.pod.v1.Network.resolver:type_name -> vmpool.pod.v1.Resolver
-	31, // 12: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
-	1,  // 13: vmpool.pod.v1.Container.kind:type_name -> vmpool.pod.v1.ContainerKind
-	12, // 14: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
-	11, // 15: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
-	14, // 16: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
-	15, // 17: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
-	16, // 18: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
-	17, // 19: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
-	17, // 20: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
-	17, // 21: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
-	18, // 22: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
-	18, // 23: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
-	2,  // 24: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
-	13, // 25: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
-	3,  // 26: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
-	18, // 27: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
-	29, // 28: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
-	29, // 29: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	29, // 30: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
-	29, // 31: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
-	24, // 32: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
-	26, // 33: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
-	27, // 34: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
-	28, // 35: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
-	29, // 36: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
-	20, // 37: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
-	21, // 38: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
-	22, // 39: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
-	25, // 40: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	13, // 3: vmpool.pod.v1.Pod.containers:type_name -> vmpool.pod.v1.Container
+	22, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
+	32, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
+	26, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
+	33, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
+	7,  // 8: vmpool.pod.v1.Pod.stop:type_name -> vmpool.pod.v1.Stop
+	32, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
+	10, // 10: vmpool.pod.v1.Machine.charge:type_name -> vmpool.pod.v1.Resources
+	9,  // 11: vmpool.pod.v1.Machine.disk_boot:type_name -> vmpool.pod.v1.DiskBoot
+	4,  // 12: vmpool.pod.v1.DiskBoot.firmware:type_name -> vmpool.pod.v1.DiskBoot.Firmware
+	5,  // 13: vmpool.pod.v1.DiskBoot.profile:type_name -> vmpool.pod.v1.DiskBoot.Profile
+	12, // 14: vmpool.pod.v1.Network.resolver:type_name -> vmpool.pod.v1.Resolver
+	34, // 15: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
+	1,  // 16: vmpool.pod.v1.Container.kind:type_name -> vmpool.pod.v1.ContainerKind
+	15, // 17: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
+	14, // 18: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
+	17, // 19: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
+	18, // 20: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
+	19, // 21: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
+	20, // 22: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
+	20, // 23: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
+	20, // 24: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
+	21, // 25: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
+	21, // 26: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
+	2,  // 27: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
+	16, // 28: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
+	3,  // 29: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
+	21, // 30: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
+	32, // 31: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
+	32, // 32: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	32, // 33: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
+	32, // 34: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
+	27, // 35: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
+	29, // 36: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
+	30, // 37: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
+	31, // 38: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
+	32, // 39: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
+	23, // 40: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
+	24, // 41: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
+	25, // 42: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
+	28, // 43: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_api_pod_v1_pod_proto_init() }
@@ -2548,9 +2746,9 @@ func file_api_pod_v1_pod_proto_init() {
 	}
 	file_api_pod_v1_policy_proto_init()
 	file_api_pod_v1_pod_proto_msgTypes[0].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[5].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[12].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[14].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[6].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[13].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[15].OneofWrappers = []any{
 		(*Action_Exec_)(nil),
 		(*Action_Http)(nil),
 		(*Action_Tcp)(nil),
@@ -2558,18 +2756,18 @@ func file_api_pod_v1_pod_proto_init() {
 		(*Action_Sleep)(nil),
 		(*Action_Invalid)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[15].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[16].OneofWrappers = []any{
 		(*Volume_EmptyDir)(nil),
 		(*Volume_Files)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[18].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_pod_v1_pod_proto_rawDesc), len(file_api_pod_v1_pod_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   25,
+			NumEnums:      6,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

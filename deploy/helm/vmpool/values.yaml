@@ -246,6 +246,8 @@ hostd:
     registryMirror: []
     # Registries that may use plain HTTP or an unverified certificate.
     insecureRegistry: []
+    # The hosts that a full VM's disk may be downloaded from, such as cloud.debian.org. Empty means any.
+    diskUrlHost: []
     # The largest size of an image once inflated. Empty means hostd's default.
     imageMaxSize: ""
     # The size of the cache above which unused images are removed.

@@ -112,6 +112,11 @@ func Base(ctx context.Context, options Options) (*bundle.Bundle, error) {
 	if err != nil {
 		return nil, err
 	}
+	uefi, err := unpackUEFI(ctx)
+	if err != nil {
+		return nil, err
+	}
+	programs = append(programs, uefi)
 	kernelRoot, err := unpackKernel(ctx, source, options.KernelPackage)
 	if err != nil {
 		return nil, err

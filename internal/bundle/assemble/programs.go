@@ -22,8 +22,17 @@ type hostFile struct {
 	mode         fs.FileMode
 }
 
-// firmware is what microvm loads to boot an ELF kernel with ACPI.
-var firmware = []string{"bios-microvm.bin", "kvmvapic.bin", "linuxboot_dma.bin", "pvh.bin"}
+// firmware is what microvm loads to boot an ELF kernel with ACPI, and a PC to boot by BIOS.
+var firmware = []string{"bios-microvm.bin", "kvmvapic.bin", "linuxboot_dma.bin", "pvh.bin", "bios-256k.bin", "vgabios-ramfb.bin"}
+
+// unpackUEFI takes the build of OVMF that is one file, and needs no flash.
+func unpackUEFI(ctx context.Context) (hostFile, error) {
+	root, err := debs.Unpack(ctx, "ovmf")
+	if err != nil {
+		return hostFile{}, fmt.Errorf("unpack the UEFI firmware: %w", err)
+	}
+	return hostFile{bundle.UEFI, filepath.Join(root, "usr/share/ovmf/OVMF.fd"), 0o644}, nil
+}
 
 // unpackSuite returns a suite's lists, and the root of its programs. No suite has none.
 func unpackSuite(ctx context.Context, suite string) (source debs.Source, roots []string, err error) {

@@ -84,6 +84,15 @@ type Fault struct {
 	Grace *time.Duration
 }
 
+// ProbeFault is the fault of a run whose probe of this name has failed.
+func ProbeFault(name string, spec *podv1.Probe) *Fault {
+	fault := &Fault{Probe: name}
+	if spec.GracePeriod != nil {
+		fault.Grace = new(spec.GracePeriod.AsDuration())
+	}
+	return fault
+}
+
 // Stop is the progress of stopping a run.
 type Stop struct {
 	Deadline time.Time
@@ -107,6 +116,21 @@ func NewState(previous *podv1.Status) *State {
 			state.containers[status.Name] = &Container{earlier: earlier, Run: &Run{
 				Number: status.RestartCount, Image: status.Image, ImageID: status.ImageId, User: status.User,
 				end: end, inherited: true,
+			}}
+		}
+	}
+	return state
+}
+
+// TakeOver is NewState for a pod whose running containers go on as its last status has them.
+func TakeOver(last *podv1.Status) *State {
+	state := NewState(last)
+	for _, status := range last.GetContainers() {
+		if running := status.GetRunning(); running != nil {
+			at := running.StartedAt.AsTime()
+			state.containers[status.Name] = &Container{earlier: status.LastTermination, everStarted: status.Started, Run: &Run{
+				Number: status.RestartCount, Image: status.Image, ImageID: status.ImageId,
+				StartedAt: at, begunAt: at, Ready: status.Ready, started: status.Started,
 			}}
 		}
 	}
@@ -169,6 +193,9 @@ func (c *Container) delay(reference string) time.Duration {
 	}
 	return c.backoff
 }
+
+// Progress reports whether the newest run goes on, and whether it is past its startup probe.
+func (c *Container) Progress() (alive, started bool) { return c.alive(), c.alive() && c.Run.started }
 
 func (c *Container) alive() bool { return c.Run != nil && c.Run.end == nil }
 

@@ -22,6 +22,17 @@ type Target struct {
 	Clock   *podclock.Clock
 	// Exec starts a command in the container. Its wait kills the command if ctx ends.
 	Exec func(command []string) (wait func(ctx context.Context) (code int32, output string, err error), err error)
+	// Dial, if not nil, makes every connection.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
+	// Ping is what a probe without an action does.
+	Ping func(timeout time.Duration) error
+}
+
+func (t Target) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	if t.Dial != nil {
+		return t.Dial(ctx, network, address)
+	}
+	return new(net.Dialer).DialContext(ctx, network, address)
 }
 
 // Verdict is the outcome of one probe.
@@ -51,6 +62,12 @@ func (t Target) Check(ctx context.Context, action *podv1.Action, timeout time.Du
 	if exec := action.GetExec(); exec != nil {
 		return t.checkCommand(ctx, exec.Command, timeout)
 	}
+	if action == nil && t.Ping != nil {
+		if err := t.Ping(timeout); err != nil {
+			return failed("%v", err)
+		}
+		return Result{}
+	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	switch kind := action.GetKind().(type) {
@@ -59,7 +76,7 @@ func (t Target) Check(ctx context.Context, action *podv1.Action, timeout time.Du
 	case *podv1.Action_Grpc:
 		return t.checkGRPC(ctx, kind.Grpc, timeout)
 	case *podv1.Action_Tcp:
-		conn, err := new(net.Dialer).DialContext(ctx, "tcp", t.endpoint(kind.Tcp.Host, kind.Tcp.Port))
+		conn, err := t.dial(ctx, "tcp", t.endpoint(kind.Tcp.Host, kind.Tcp.Port))
 		if err != nil {
 			return failed("%v", err)
 		}

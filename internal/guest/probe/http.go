@@ -80,6 +80,7 @@ func (t Target) get(ctx context.Context, action *podv1.Action_HTTP, secure bool,
 	request.Host = request.Header.Get("Host")
 
 	client := http.Client{CheckRedirect: followOnSameHost, Transport: &http.Transport{
+		DialContext: t.dial,
 		// A probe asks whether the server is up, not who it is.
 		TLSClientConfig:        &tls.Config{InsecureSkipVerify: true},
 		ForceAttemptHTTP2:      true,

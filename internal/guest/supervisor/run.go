@@ -175,33 +175,13 @@ func (s *Supervisor) attend(r *run) {
 			}
 		})
 	}
-	if r.spec.StartupProbe != nil {
-		started := false
-		s.watch(r, probe.Startup, r.spec.StartupProbe).Run(r.alive, func(healthy bool) bool {
-			if started = healthy; !healthy {
-				s.fault(r, "startup", r.spec.StartupProbe)
-			}
-			return false
-		})
-		if !started {
-			return
-		}
-		s.record(r, (*lifecycle.Container).MarkStarted)
-	}
-	if r.spec.ReadinessProbe != nil {
-		go s.watch(r, probe.Readiness, r.spec.ReadinessProbe).Run(r.alive, func(healthy bool) bool {
-			s.record(r, func(c *lifecycle.Container) { c.Run.Ready = healthy })
-			return true
-		})
-	}
-	if r.spec.LivenessProbe != nil {
-		s.watch(r, probe.Liveness, r.spec.LivenessProbe).Run(r.alive, func(healthy bool) bool {
-			if !healthy {
-				s.fault(r, "liveness", r.spec.LivenessProbe)
-			}
-			return healthy
-		})
-	}
+	probe.Series{
+		Startup: r.spec.StartupProbe, Readiness: r.spec.ReadinessProbe, Liveness: r.spec.LivenessProbe,
+		Watch:   func(kind probe.Kind, spec *podv1.Probe) probe.Watch { return s.watch(r, kind, spec) },
+		Started: func() { s.record(r, (*lifecycle.Container).MarkStarted) },
+		Ready:   func(ready bool) { s.record(r, func(c *lifecycle.Container) { c.Run.Ready = ready }) },
+		Fault:   func(name string, spec *podv1.Probe) { s.fault(r, name, spec) },
+	}.Run(r.alive)
 }
 
 func (s *Supervisor) watch(r *run, kind probe.Kind, spec *podv1.Probe) probe.Watch {
@@ -220,11 +200,7 @@ func (s *Supervisor) fault(r *run, name string, spec *podv1.Probe) {
 	if !r.container.Running() {
 		return // the probe failed because the run had ended, and its exit code decides what follows
 	}
-	fault := &lifecycle.Fault{Probe: name}
-	if spec.GracePeriod != nil {
-		fault.Grace = new(spec.GracePeriod.AsDuration())
-	}
-	s.record(r, func(c *lifecycle.Container) { c.Run.Fault = fault })
+	s.record(r, func(c *lifecycle.Container) { c.Run.Fault = lifecycle.ProbeFault(name, spec) })
 }
 
 func (s *Supervisor) beginStop(step lifecycle.BeginStop) {

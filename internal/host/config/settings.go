@@ -158,6 +158,7 @@ func (s *Settings) defineImages() {
 	defineList(f, &i.Mirrors, "registry-mirror", "registry=url", parseText, "mirrors, tried in order before their registry")
 	defineList(f, &i.CAFiles, "registry-ca-file", "file", parsePath, "certificates to trust besides the machine's")
 	defineList(f, &i.InsecureRegistries, "insecure-registry", "registry", parseText, "registries that may use plain HTTP or an unverified certificate")
+	defineList(f, &i.DiskURLHosts, "disk-url-host", "host", parseText, "the hosts that a full VM's disk may be downloaded from (default: any)")
 	define(f, &i.MaxImageBytes, "image-max-size", "size", fmt.Sprint(image.DefaultMaxImageBytes>>30, "Gi"), sizeOf("1Ki", false), "largest size of an image once inflated")
 	define(f, &i.CacheBytes, "image-cache-size", "size", "", sizeOf("1Ki", true), "size of the cache above which unused images are removed")
 	define(f, &i.StallTimeout, "image-stall-timeout", "time", image.DefaultStallTimeout.String(), parseDuration, "how long a registry may send nothing")

@@ -19,7 +19,7 @@ type images struct {
 }
 
 func (i images) Pull(ctx context.Context, owner string, spec *podv1.Image, shared []*snapshotv1.Source, pulling func()) (worker.Pulled, error) {
-	if _, err := image.Normalise(spec.Reference); err == nil && spec.PullPolicy != podv1.PullPolicy_PULL_POLICY_NEVER && !i.Present(spec) {
+	if _, err := image.Normalise(spec.Reference); (err == nil || spec.Download) && spec.PullPolicy != podv1.PullPolicy_PULL_POLICY_NEVER && !i.Present(spec) {
 		pulling()
 	}
 	pulled, err := i.sharer.Pull(ctx, owner, spec, shared)

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -24,6 +25,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host"
 	"github.com/vmpool/vmpool/internal/host/capacity"
 	"github.com/vmpool/vmpool/internal/host/config"
+	"github.com/vmpool/vmpool/internal/host/fullvm"
 	"github.com/vmpool/vmpool/internal/host/keeper"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/share"
@@ -136,6 +138,7 @@ func (d *daemon) run(ctx context.Context) (err error) {
 	defer d.snapshots.Close()
 	imageConfig, networkConfig := d.settings.Images, d.settings.Network
 	imageConfig.Snapshots, imageConfig.Logger, imageConfig.Registerer = d.snapshots.Store(), d.logger, d.registry
+	imageConfig.BlockedRanges = slices.Concat(image.OwnRanges(), networkConfig.BlockedRanges)
 	if d.images, err = image.Open(imageConfig); err != nil {
 		return err
 	}
@@ -182,6 +185,7 @@ func (d *daemon) runHost(ctx context.Context) error {
 		Registerer:     d.registry,
 	})
 	d.machines.sharer = d.sharer
+	d.machines.fullVMs = fullvm.NewHost(d.network, d.logger, d.registry)
 	d.warm = newWarmVMs(d.machines, d.network, d.settings.WarmVMs)
 	d.machines.warm = d.warm
 	defer d.machines.close()

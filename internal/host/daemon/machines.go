@@ -16,6 +16,7 @@ import (
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
 	"github.com/vmpool/vmpool/internal/guestlink"
+	"github.com/vmpool/vmpool/internal/host/fullvm"
 	"github.com/vmpool/vmpool/internal/host/share"
 	"github.com/vmpool/vmpool/internal/host/worker"
 	"github.com/vmpool/vmpool/internal/qemu"
@@ -32,9 +33,10 @@ const (
 // machines runs the workers' VMs on QEMU. A host that cannot start VMs, say because KVM has
 // stopped working, still looks after those that it has.
 type machines struct {
-	config qemu.Config
-	sharer *share.Sharer
-	warm   *warmVMs
+	config  qemu.Config
+	sharer  *share.Sharer
+	warm    *warmVMs
+	fullVMs *fullvm.Host
 	// tried is closed after the first attempt to open the launcher.
 	tried chan struct{}
 
@@ -129,13 +131,7 @@ func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, t
 	if err != nil {
 		return nil, err
 	}
-	spec := m.spec(uid, size, tap)
-	spec.FetchTemplate = m.sharer.Template(shared)
-	vm, err := launcher.Start(ctx, spec)
-	if err == nil {
-		m.warm.Grow(size)
-	}
-	return m.adapt(vm, err)
+	return m.kindOf(size.DiskBoot != nil).start(ctx, launcher, m.spec(uid, size, tap), shared)
 }
 
 func (m *machines) Restore(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, from worker.Restoration) (worker.VM, error) {
@@ -143,7 +139,11 @@ func (m *machines) Restore(ctx context.Context, uid string, size *podv1.Machine,
 	if err != nil {
 		return nil, err
 	}
-	return m.adapt(launcher.Restore(ctx, m.spec(uid, size, tap), qemu.Restoration{Manifest: from.Manifest, Images: from.Images, Sole: !from.Fork}))
+	vm, err := launcher.Restore(ctx, m.spec(uid, size, tap), qemu.Restoration{Manifest: from.Manifest, Images: from.Images, Sole: !from.Fork})
+	if err != nil {
+		return nil, err
+	}
+	return m.kindOf(vm.IsPC()).adopt(vm, true), nil
 }
 
 func (m *machines) Receive(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, from worker.Restoration, stream io.ReadWriteCloser) (worker.VM, error) {
@@ -183,7 +183,7 @@ func (m *machines) adapt(vm *qemu.VM, err error) (worker.VM, error) {
 	case err != nil:
 		return nil, err
 	default:
-		return qemuVM{vm, m}, nil
+		return m.kindOf(vm.IsPC()).adopt(vm, false), nil
 	}
 }
 
@@ -211,7 +211,7 @@ func (c qemuCapture) Put(ctx context.Context, lease *snapshot.Lease, previous sn
 	return worker.Captured{Files: saved.Files, Requires: saved.Requires, Platform: saved.Platform}, err
 }
 
-func (vm qemuVM) Connect(ctx context.Context) (worker.Guest, error) {
+func (vm qemuVM) Connect(ctx context.Context, _ func() *podv1.Status) (worker.Guest, error) {
 	client, err := vm.VM.Connect(ctx)
 	if err != nil {
 		return nil, err

@@ -64,6 +64,9 @@ func (w *warmVMs) make(ctx context.Context, size *podv1.Machine) (warmVM, error)
 }
 
 func (w *warmVMs) Take(ctx context.Context, uid string, size *podv1.Machine, address netip.Addr, policy *podv1.NetworkPolicy) (worker.VM, error) {
+	if !w.machines.kindOf(size.DiskBoot != nil).stocked() {
+		return nil, nil
+	}
 	spec := w.machines.spec(uid, size, nil)
 	// A pod that has had a VM here goes on with its disk.
 	if _, err := os.Lstat(spec.Dir); !errors.Is(err, fs.ErrNotExist) {

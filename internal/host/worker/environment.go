@@ -119,8 +119,9 @@ type SendHooks struct {
 
 // VM is a running VMM.
 type VM interface {
-	// Connect waits for the guest and starts a new session with it.
-	Connect(ctx context.Context) (Guest, error)
+	// Connect waits for the guest and starts a new session with it. From the first Sync or Thaw on,
+	// last gives the pod's status, for a guest that does not keep its own.
+	Connect(ctx context.Context, last func() *podv1.Status) (Guest, error)
 	// Build describes what the VM runs on.
 	Build() *snapshotv1.Build
 	// Platform is the processor that its guest sees.

@@ -171,7 +171,7 @@ func (l *link) connect(ctx context.Context) (guest Guest, err error) {
 	defer func() { step.End(err) }()
 	l.resume(ctx)
 	if err := withTimeout(ctx, func(ctx context.Context) (err error) {
-		guest, err = l.vm.Connect(ctx)
+		guest, err = l.vm.Connect(ctx, func() *podv1.Status { return l.worker.knowledge().status })
 		return err
 	}); err != nil {
 		return nil, err

@@ -92,6 +92,7 @@ func (s *supervisor) awaken(ctx context.Context, pod loaded) error {
 		return fmt.Errorf("record that it runs: %w", err)
 	}
 	s.setPrevious(pod.vm.Manifest)
+	s.note()
 	s.link.want(desired)
 	switch err := s.link.thaw(ctx, guest); {
 	case err == nil:

@@ -27,6 +27,8 @@ type Config struct {
 	CAFiles []string
 	// Insecure lists the hosts that may use plain HTTP or a certificate that can't be verified.
 	Insecure []string
+	// Blocked lists the addresses that Download refuses.
+	Blocked []netip.Prefix
 	// StallTimeout ends a request that makes no progress for this long.
 	StallTimeout time.Duration
 	// Architecture chooses among the images of an index. It is spelled like GOARCH.

@@ -50,23 +50,31 @@ func (t *guardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 		return nil, fmt.Errorf("plain HTTP is refused, because %s is not listed as an insecure registry", request.URL.Host)
 	}
 
-	timeout := t.client.config.StallTimeout
-	ctx, cancel := context.WithCancelCause(request.Context())
-	body := &watchedBody{ctx: ctx, cancel: cancel, timeout: timeout}
-	body.timer = time.AfterFunc(timeout, func() { cancel(fmt.Errorf("%w: it sent nothing for %s", ErrStalled, timeout)) })
-	defer body.timer.Stop()
-
-	request = request.Clone(ctx)
+	request = request.Clone(request.Context())
 	if request.URL.Host == t.mirrorHost && request.Response == nil && strings.HasPrefix(request.URL.Path, "/v2/") {
 		query := request.URL.Query()
 		query.Set("ns", t.upstream)
 		request.URL.RawQuery = query.Encode()
 	}
-	transport := t.client.verified
-	if slices.Contains(t.client.config.Insecure, request.URL.Host) {
-		transport = t.client.unverified
+	return t.client.watched(t.client.transportFor(request.URL), request)
+}
+
+func (c *Client) transportFor(address *url.URL) *http.Transport {
+	if slices.Contains(c.config.Insecure, address.Host) {
+		return c.unverified
 	}
-	response, err := transport.RoundTrip(request)
+	return c.verified
+}
+
+// watched makes a request that ends when it stalls.
+func (c *Client) watched(transport *http.Transport, request *http.Request) (*http.Response, error) {
+	timeout := c.config.StallTimeout
+	ctx, cancel := context.WithCancelCause(request.Context())
+	body := &watchedBody{ctx: ctx, cancel: cancel, timeout: timeout}
+	body.timer = time.AfterFunc(timeout, func() { cancel(fmt.Errorf("%w: it sent nothing for %s", ErrStalled, timeout)) })
+	defer body.timer.Stop()
+
+	response, err := transport.RoundTrip(request.WithContext(ctx))
 	if err != nil {
 		err = body.explain(err)
 		cancel(nil)

@@ -15,6 +15,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/placement"
 	"github.com/vmpool/vmpool/internal/pool/podcache"
+	"github.com/vmpool/vmpool/kubelet/podspec"
 )
 
 // freshFor is how long a failure may hold up the save of a deleted pod before it is taken again.
@@ -154,6 +155,8 @@ func decidePod(s *situation) step {
 		return stepf(wait, reasonPodNotRunning, "Pod %s is not scheduled yet. It is saved once it runs in a pool", name)
 	case !s.inPool:
 		return stepf(wait, reasonPodNotInPool, "Pod %s is on node %s, which is no pool, so it has no VM to save", name, s.pod.Spec.NodeName)
+	case podspec.DiskBoot(s.pod) != nil:
+		return stepf(wait, reasonCaptureFailed, "Pod %s cannot be saved: %s", name, podspec.NoForks)
 	case s.unreadable != nil:
 		return stepf(wait, reasonCaptureFailed, "Pod %s cannot be saved: %v", name, s.unreadable)
 	case s.sleep.Stage == placement.Asleep:

@@ -1,5 +1,5 @@
-// Package nbd is the receiving end of QEMU's disk mirror: a network block device that can only be
-// written. It trusts nothing that its client sends.
+// Package nbd has both ends of a network block device that can only be written: the server that QEMU
+// mirrors a disk to, and a client of QEMU. Neither trusts what the other end sends.
 package nbd
 
 import (

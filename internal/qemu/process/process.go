@@ -224,10 +224,17 @@ func (p *Process) Usage() (Usage, error) {
 	return usage, nil
 }
 
+// Stopped reports whether a signal holds the process still.
+func (p *Process) Stopped() bool {
+	stat, err := readStat(p.PID)
+	return err == nil && stat.stopped
+}
+
 // tick is the unit of times in /proc, which Linux fixes.
 const tick = 10 * time.Millisecond
 
 type stat struct {
+	stopped              bool
 	parent               int
 	cpuTicks, startTicks uint64
 }
@@ -254,7 +261,7 @@ func parseStat(line string) (stat, error) {
 	if len(fields) < 20 {
 		return stat{}, fmt.Errorf("too few fields in process status %q", line)
 	}
-	var s stat
+	s := stat{stopped: fields[0] == "T"}
 	var user, system uint64
 	_, err := fmt.Sscan(strings.Join([]string{fields[1], fields[11], fields[12], fields[19]}, " "), &s.parent, &user, &system, &s.startTicks)
 	s.cpuTicks = user + system

@@ -105,14 +105,17 @@ func (c *Client) ExecuteWithFile(ctx context.Context, command string, arguments 
 	return nil
 }
 
-// NextEvent waits for an event of this name, drops those before it, and decodes its data.
+// NextEvent waits for an event of this name, drops those before it, and decodes its data unless
+// that is nil.
 func (c *Client) NextEvent(ctx context.Context, name string, data any) error {
 	err := c.within(ctx, func() error {
 		for {
 			for len(c.events) > 0 {
 				event := c.events[0]
 				c.events = c.events[1:]
-				if event.Event == name {
+				if event.Event == name && data == nil {
+					return nil
+				} else if event.Event == name {
 					return json.Unmarshal(event.Data, data)
 				}
 			}

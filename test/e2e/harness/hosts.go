@@ -45,7 +45,7 @@ func (e *Env) Processes(machine string) []Process {
 }
 
 // IsQEMU reports whether the process is a VM's.
-func (p Process) IsQEMU() bool { return strings.Contains(strings.Join(p.Args, " "), "microvm") }
+func (p Process) IsQEMU() bool { return strings.HasPrefix(filepath.Base(p.Args[0]), "qemu") }
 
 // VMProcess returns the process ID of a pod's QEMU on its host, and nothing if there is none.
 func (e *Env) VMProcess(pod *corev1.Pod) string {
