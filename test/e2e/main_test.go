@@ -9,5 +9,5 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	harness.Main(m, func() { _, _ = buildMetricsServer() }, func() { _, _ = findOtherSuite() })
+	harness.Main(m, func() { _, _ = buildMetricsServer() }, func() { _, _ = findOtherSuite() }, func() { _, _ = buildDebianDisk() })
 }
