@@ -52,7 +52,7 @@ func (n *Network) ServeGuest(ctx context.Context, address netip.Addr, config fun
 	if err != nil {
 		return err
 	}
-	if err := answerARP(link, address); err != nil {
+	if err := answerARP(link); err != nil {
 		return err
 	}
 	guest := &unix.SockaddrLinklayer{Ifindex: link.Attrs().Index, Protocol: networkOrder(unix.ETH_P_IP), Halen: 6}

@@ -14,12 +14,8 @@ import (
 )
 
 // answerARP has the kernel tell a guest the gateway's MAC, and so also while no hostd runs.
-func answerARP(link netlink.Link, address netip.Addr) error {
-	err := netlink.AddrReplace(link, &netlink.Addr{
-		IPNet: ipNet(single(netip.MustParseAddr(Gateway))), Peer: ipNet(single(address)),
-		// The route to the VM comes and goes with its moves.
-		Scope: unix.RT_SCOPE_LINK, Flags: unix.IFA_F_NOPREFIXROUTE,
-	})
+func answerARP(link netlink.Link) error {
+	err := netlink.AddrReplace(link, &netlink.Addr{IPNet: ipNet(single(netip.MustParseAddr(Gateway))), Scope: unix.RT_SCOPE_LINK})
 	if err != nil {
 		return fmt.Errorf("give tap %s the gateway's address: %w", link.Attrs().Name, err)
 	}

@@ -109,7 +109,8 @@ func (n *Network) configureTap(link netlink.Link, address netip.Addr) error {
 		setSysctl(settings+"accept_source_route", "0"),
 		// Answering any ARP would let a guest fill the neighbour table. With this only a full VM, whose
 		// tap has an address, gets an answer, and only when it asks from its own.
-		setSysctl(settings+"arp_ignore", "2"),
+		setSysctl(settings+"arp_ignore", "1"),
+		setSysctl(settings+"arp_filter", "1"),
 	)
 	if err != nil {
 		return err
