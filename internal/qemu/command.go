@@ -114,16 +114,9 @@ func command(r record, a attachments, caps diskCaps) confine.Command {
 	c.add("-name", "guest=%s", safeName(r.ID))
 	c.add("-display", "none")
 	c.add("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny")
-	c.addProcessor(r, a.source)
 	if a.incoming {
 		c.add("-incoming", "defer")
 	}
-	c.add("-chardev", "socket,id=monitor,fd=%d,server=on,wait=off", c.pass(a.monitor))
-	c.add("-mon", "chardev=monitor,mode=control")
-	c.add("-chardev", "socket,id=console,fd=%d,server=on,wait=off", c.pass(a.console))
-	c.add("-serial", "chardev:console")
-	c.add("-chardev", "socket,id=agent,fd=%d,server=on,wait=%t", c.pass(a.agent), a.agentDialled)
-	c.add("-netdev", "tap,id=nic,fd=%d", c.pass(a.tap))
 	if r.PC != nil {
 		c.addPC(r, a, caps)
 	} else {
@@ -143,11 +136,16 @@ func command(r record, a attachments, caps diskCaps) confine.Command {
 	}
 }
 
-func (c *commandLine) addProcessor(r record, source memorySource) {
-	s, cacheMiB, cpu := r.Shape, translationCacheMiB, r.Shape.cpuOption()
-	if r.PC != nil {
-		cacheMiB, cpu = pcTranslationCacheMiB, cpu+r.PC.cpuFeatures(s.Accelerator)
-	}
+func (c *commandLine) addConnections(a attachments) {
+	c.add("-chardev", "socket,id=monitor,fd=%d,server=on,wait=off", c.pass(a.monitor))
+	c.add("-mon", "chardev=monitor,mode=control")
+	c.add("-chardev", "socket,id=console,fd=%d,server=on,wait=off", c.pass(a.console))
+	c.add("-serial", "chardev:console")
+	c.add("-chardev", "socket,id=agent,fd=%d,server=on,wait=%t", c.pass(a.agent), a.agentDialled)
+	c.add("-netdev", "tap,id=nic,fd=%d", c.pass(a.tap))
+}
+
+func (c *commandLine) addProcessor(s shape, source memorySource, cacheMiB int, cpu string) {
 	c.add("-m", "%dM", s.MemoryMiB)
 	// Merging pages across VMs would let them spy on each other, and a core dump would hold secrets.
 	const memory = "id=ram,size=%dM,merge=off,dump=off"
@@ -177,9 +175,11 @@ func (c *commandLine) addMicroVM(s shape, a attachments, caps diskCaps) {
 	// A modern transport saves 1024 queues whether or not it has them, which lengthens every pause and start.
 	c.add("-global", "virtio-mmio.force-legacy=true")
 	c.add("-smp", "%d", s.VCPUs)
+	c.addProcessor(s, a.source, translationCacheMiB, s.cpuOption())
 	c.add("-kernel", "%s", inJail(bundle.Kernel))
 	c.add("-initrd", "%s", inJail(bundle.Initrd))
 	c.add("-append", "%s", kernelParameters(s.platform))
+	c.addConnections(a)
 	c.add("-device", "virtio-serial-device,max_ports=2")
 	c.add("-device", "virtserialport,chardev=agent,name=vmpool.agent")
 	// Routes, not ARP, say where a VM is, so a clone or a moved VM has nothing to announce.

@@ -36,15 +36,16 @@ func FuzzMoveFrames(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		var toQEMU bytes.Buffer
-		r := &receiver{in: bufio.NewReader(bytes.NewReader(stream)), answers: io.Discard, memoryBytes: size, state: vmstate.NewWriter(&toQEMU, machineType)}
+		r := &receiver{in: bufio.NewReader(bytes.NewReader(stream)), answers: io.Discard, memoryBytes: size, state: vmstate.NewWriter(&toQEMU, microVM)}
 		var err error
 		if r.diskBytes, err = readHello(r.in, size); err != nil {
 			return
 		}
 		require.True(t, 0 < r.diskBytes && r.diskBytes <= size, r.diskBytes)
-		r.disk, err = newMemoryFile("disk", r.diskBytes)
+		disk, err := newMemoryFile("disk", r.diskBytes)
 		require.NoError(t, err)
-		defer r.disk.Close()
+		defer disk.Close()
+		r.disk = rawDisk{disk}
 
 		devices, err := r.readMemoryAndDisk()
 		require.NoError(t, r.state.Flush())
@@ -55,7 +56,7 @@ func FuzzMoveFrames(f *testing.F) {
 			_ = r.readDevices(devices)
 			require.LessOrEqual(t, toQEMU.Len()-before, len(stream))
 		}
-		info, err := r.disk.Stat()
+		info, err := disk.Stat()
 		require.NoError(t, err)
 		require.Equal(t, r.diskBytes, info.Size())
 	})
@@ -65,7 +66,7 @@ func FuzzMoveFrames(f *testing.F) {
 func pagesFor(t *testing.T, written []byte) (pages []vmstate.Page) {
 	// A Reader takes memory only as the first of several parts.
 	const firstPart = 1
-	written[bytes.Index(written, []byte(machineType))+len(machineType)] = firstPart
+	written[bytes.Index(written, []byte(microVM))+len(microVM)] = firstPart
 	for reader := vmstate.NewReader(bufio.NewReader(bytes.NewReader(written))); ; {
 		page, err := reader.Step()
 		if err != nil {

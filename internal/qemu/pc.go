@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
-	"strings"
 	"time"
 
 	"github.com/vmpool/vmpool/internal/bundle"
@@ -99,7 +98,6 @@ func (l *Launcher) StartPC(ctx context.Context, spec Spec, pc PC, imagePath, fil
 	defer disk.Close()
 	plan := l.planFor(spec, disk)
 	plan.pc, plan.images, plan.paused = &pc, []imageDisk{{imagePath, filesystem}}, true
-	// Until its monitor answers, QEMU may yet fail over the disk.
 	vm, err := l.launch(ctx, plan)
 	if err == nil {
 		l.metrics.launches.WithLabelValues("disk").Observe(time.Since(began).Seconds())
@@ -144,6 +142,8 @@ func (p *PC) cpuFeatures(accelerator Accelerator) string {
 func (c *commandLine) addPC(r record, a attachments, caps diskCaps) {
 	// A guest that powers off leaves QEMU to say so, also to a later hostd.
 	c.args = append(c.args, "-no-shutdown")
+	c.addProcessor(r.Shape, a.source, pcTranslationCacheMiB, r.Shape.cpuOption()+r.PC.cpuFeatures(r.Shape.Accelerator))
+	c.addConnections(a)
 	c.add("-mon", "chardev=agent,mode=control")
 	// Without graphics the BIOS writes to the serial port, which Windows wants for itself.
 	c.add("-machine", "%s,memory-backend=ram,smm=off,vmport=off,graphics=%t,hpet=%t", r.PC.Type, r.PC.Windows, !r.PC.Windows)
@@ -190,8 +190,6 @@ func (c *commandLine) addOverlay(base BaseDisk, a attachments, caps diskCaps) {
 	}
 	c.add("-blockdev", `{"node-name":"base","read-only":true,%s}`, node)
 	c.add("-add-fd", "fd=%d,set=%d", c.pass(a.disk), writableSlot)
-	c.add("-drive", "%s%s", strings.Join([]string{
-		"if=none,id=drive0,driver=qcow2,backing=base,auto-read-only=off,read-only=off,discard=unmap",
-		"node-name=" + slotNode(writableSlot), fmt.Sprintf("%s/dev/fdset/%d", openedFile, writableSlot),
-	}, ","), caps.options())
+	c.add("-drive", "if=none,id=drive0,driver=qcow2,backing=base,node-name=%s,auto-read-only=off,read-only=off,discard=unmap,%s/dev/fdset/%d%s",
+		slotNode(writableSlot), openedFile, writableSlot, caps.options())
 }

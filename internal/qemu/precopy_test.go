@@ -38,7 +38,7 @@ func TestThePauseComesWhenItIsShortOrWillGetNoShorter(t *testing.T) {
 // received returns a receiver of all that has been sent on a wire to buffer.
 func received(t require.TestingT, w *wire, buffer *bytes.Buffer, size int64) *receiver {
 	require.NoError(t, w.send(frame{kind: frameDevices}, nil))
-	return &receiver{in: bufio.NewReader(buffer), memoryBytes: size, diskBytes: size, state: vmstate.NewWriter(io.Discard, machineType)}
+	return &receiver{in: bufio.NewReader(buffer), memoryBytes: size, diskBytes: size, state: vmstate.NewWriter(io.Discard, microVM)}
 }
 
 func TestTheTargetEndsUpWithTheLastOfEachPage(t *testing.T) {
@@ -88,13 +88,13 @@ func TestZerosThatAreWrittenToTheDiskReplaceWhatWasThere(t *testing.T) {
 	clear(want[512:][:2*pageBytes])
 	require.NoError(t, w.Write(512, want[512:]))
 	r := received(t, w, &buffer, int64(len(want)))
-	var err error
-	r.disk, err = os.Create(filepath.Join(t.TempDir(), "disk"))
+	disk, err := os.Create(filepath.Join(t.TempDir(), "disk"))
 	require.NoError(t, err)
-	defer r.disk.Close()
+	defer disk.Close()
+	r.disk = rawDisk{disk}
 	_, err = r.readMemoryAndDisk()
 	require.NoError(t, err)
-	got, err := os.ReadFile(r.disk.Name())
+	got, err := os.ReadFile(disk.Name())
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(want, got))
 }

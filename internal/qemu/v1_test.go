@@ -61,9 +61,9 @@ func TestFilesOfVersion1OpenWhole(t *testing.T) {
 // hardware lists the options of a VM's command line that saved state depends on.
 func hardware(r record) string {
 	var lines strings.Builder
-	args := command(r, attachments{}, diskCaps{}).Args
+	args := command(r, attachments{images: []*os.File{nil}}, diskCaps{}).Args
 	for i, option := range args {
-		if slices.Contains([]string{"-machine", "-global", "-smp", "-m", "-cpu", "-rtc", "-serial", "-device", "-kernel", "-initrd", "-L"}, option) {
+		if slices.Contains([]string{"-machine", "-global", "-smp", "-m", "-cpu", "-rtc", "-serial", "-device", "-kernel", "-initrd", "-L", "-bios"}, option) {
 			fmt.Fprintln(&lines, option, args[i+1])
 		}
 	}
