@@ -23,7 +23,7 @@ const (
 )
 
 // WriteOverlay makes an empty file a qcow2 disk with nothing of its own. It names no base, which
-// QEMU is given as an open file. Its length is at once, in holes, the most that it can come to need.
+// QEMU is given as an open file.
 func WriteOverlay(file *os.File, size int64) error {
 	if size <= 0 || size > maxOverlayBytes || size%sectorBytes != 0 {
 		return fmt.Errorf("no overlay can have %d bytes", size)
@@ -39,8 +39,9 @@ func WriteOverlay(file *os.File, size int64) error {
 	if err != nil {
 		return err
 	}
+	clusters := l1Cluster + (l1Entries*8+clusterBytes-1)/clusterBytes
 	var refcounts []byte
-	for range l1Cluster + (l1Entries*8+clusterBytes-1)/clusterBytes {
+	for range clusters {
 		refcounts = binary.BigEndian.AppendUint16(refcounts, 1)
 	}
 	table := binary.BigEndian.AppendUint64(nil, refcountBlockCluster*clusterBytes)
@@ -49,6 +50,5 @@ func WriteOverlay(file *os.File, size int64) error {
 			return err
 		}
 	}
-	// Tables take a 6,000th. The rest is for clusters that a crash leaks, or that lie between larger writes.
-	return file.Truncate((size + size/64 + 64<<20) &^ (clusterBytes - 1))
+	return file.Truncate(clusters * clusterBytes)
 }

@@ -19,7 +19,8 @@ import (
 )
 
 // OwnRanges returns the addresses that mean the host itself or its link, and so no pod's business.
-func OwnRanges() (ranges []netip.Prefix) {
+func OwnRanges(address netip.Addr) []netip.Prefix {
+	ranges := []netip.Prefix{netip.PrefixFrom(address, address.BitLen())}
 	// The last is where one cloud serves credentials over IPv6, which VMs do not have.
 	for _, text := range []string{"0.0.0.0/8", "127.0.0.0/8", "::/127", "fe80::/10", "fd00:ec2::/32"} {
 		ranges = append(ranges, netip.MustParsePrefix(text))

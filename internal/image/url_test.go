@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"os"
 	"strings"
 	"sync/atomic"
@@ -31,6 +32,12 @@ func serveDisk(t *testing.T) (at func(path string) *podv1.Image, requests *atomi
 			_, _ = io.WriteString(w, strings.ToUpper(servedDisk))
 		case "/latest":
 			http.Redirect(w, request, "/disk", http.StatusFound)
+		case "/banner":
+			conn, _, err := http.NewResponseController(w).Hijack()
+			if assert.NoError(t, err) {
+				_, _ = io.WriteString(conn, "220 private mail server\r\n")
+				_ = conn.Close()
+			}
 		default:
 			http.NotFound(w, request)
 		}
@@ -71,8 +78,9 @@ func TestADownloadThatFailsSaysWhyAndKeepsNothing(t *testing.T) {
 	}{
 		"does not have the checksum":        {"/other", Config{}, 1},
 		"the server answered 404 Not Found": {"/missing", Config{}, 1},
+		"gave no answer in HTTP":            {"/banner", Config{}, 1},
 		"passes the limit of 10 bytes":      {"/disk", Config{MaxImageBytes: 10}, 1},
-		"pods may not reach":                {"/disk", Config{BlockedRanges: OwnRanges()}, 0},
+		"pods may not reach":                {"/disk", Config{BlockedRanges: OwnRanges(netip.MustParseAddr("192.0.2.1"))}, 0},
 		"only from images.test":             {"/disk", Config{DiskURLHosts: []string{"images.test"}}, 0},
 	} {
 		requests.Store(0)

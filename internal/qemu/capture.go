@@ -125,7 +125,7 @@ func (c *Capture) copy(ctx context.Context, vm *VM, where memoryMap) (err error)
 		return err
 	}
 	defer disk.Close()
-	onDisk, err := shareOrList(c.disk, disk, c.record.DiskBytes)
+	onDisk, err := shareOrList(c.disk, disk, c.record.diskFileLimit())
 	if err != nil {
 		return err
 	}

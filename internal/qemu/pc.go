@@ -71,6 +71,14 @@ func (r record) guestDiskBytes() int64 {
 	return r.DiskBytes
 }
 
+// diskFileLimit is how much of the writable disk's file counts, or zero for all: an overlay grows.
+func (r record) diskFileLimit() int64 {
+	if r.PC != nil {
+		return 0
+	}
+	return r.DiskBytes
+}
+
 // IsPC reports whether the VM boots its own system.
 func (vm *VM) IsPC() bool { return vm.currentRecord().PC != nil }
 

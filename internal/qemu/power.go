@@ -49,7 +49,11 @@ func (vm *VM) AwaitOff(ctx context.Context) (Power, error) {
 }
 
 // PressPowerButton asks a PC's guest to power off. One that is still booting may not notice.
-func (vm *VM) PressPowerButton(ctx context.Context) error { return vm.execute(ctx, "system_powerdown") }
+func (vm *VM) PressPowerButton(ctx context.Context) error {
+	return vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) error {
+		return monitor.Execute(ctx, "system_powerdown", nil, nil)
+	})
+}
 
 // CutPower turns a PC off at once.
 func (vm *VM) CutPower(ctx context.Context) error { return vm.reset(ctx, false) }

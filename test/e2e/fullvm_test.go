@@ -171,6 +171,16 @@ func TestDebianRunsAsAFullVM(t *testing.T) {
 		m.Exec(m.name, "systemctl stop count; echo after the move >/dev/ttyS0")
 		assert.Contains(t, m.WaitLog(m.name, "after the move"), "after hostd")
 	})
+	run("after a crash of QEMU it boots again on its disk", func(t *testing.T, m *machine) {
+		m.change()
+		m.Kubectl("delete", "secret", "first-boot")
+		m.On(hosts[0], "sh", "-c", "kill -KILL "+m.VMProcess(m.GetPod(m.name)))
+		waitRestarted(m.Env, m.name, 1)
+		bootBefore, diskBefore, _ := strings.Cut(m.had, "\n")
+		boot, disk, _ := strings.Cut(m.WaitExec(m.name, fingerprint), "\n")
+		assert.NotEqual(t, bootBefore, boot)
+		assert.Equal(t, diskBefore, disk)
+	})
 	run("it is no source of forks", func(t *testing.T, m *machine) {
 		deleteSnapshotsAfter(m.Env)
 		createSnapshot(m.Env, "copy", "podName: debian")

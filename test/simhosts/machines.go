@@ -45,9 +45,11 @@ type vm struct {
 	exit  func()
 }
 
-func (v *vm) Connect(context.Context, func() *podv1.Status) (worker.Guest, error) { return v.guest, nil }
-func (v *vm) Done() <-chan struct{}                         { return v.done }
-func (v *vm) Kill() error                                   { v.exit(); return nil }
+func (v *vm) Connect(context.Context, func() *podv1.Status) (worker.Guest, error) {
+	return v.guest, nil
+}
+func (v *vm) Done() <-chan struct{} { return v.done }
+func (v *vm) Kill() error           { v.exit(); return nil }
 
 func (*vm) Build() *snapshotv1.Build              { return build }
 func (*vm) Platform() *snapshotv1.Platform        { return platform }

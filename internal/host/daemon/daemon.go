@@ -138,7 +138,7 @@ func (d *daemon) run(ctx context.Context) (err error) {
 	defer d.snapshots.Close()
 	imageConfig, networkConfig := d.settings.Images, d.settings.Network
 	imageConfig.Snapshots, imageConfig.Logger, imageConfig.Registerer = d.snapshots.Store(), d.logger, d.registry
-	imageConfig.BlockedRanges = slices.Concat(image.OwnRanges(), networkConfig.BlockedRanges)
+	imageConfig.BlockedRanges = slices.Concat(image.OwnRanges(d.address), networkConfig.BlockedRanges)
 	if d.images, err = image.Open(imageConfig); err != nil {
 		return err
 	}

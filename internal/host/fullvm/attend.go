@@ -61,7 +61,7 @@ func (v *vm) reconcile() time.Time {
 	defer v.acting.Unlock()
 	for !v.still() && v.attended.Err() == nil {
 		desired, now := v.withOwnImage(), time.Now()
-		switch step := lifecycle.Next(desired, v.state, now).(type) {
+		switch step := v.unlessSending(lifecycle.Next(desired, v.state, now)).(type) {
 		case lifecycle.EndPod:
 			if v.state.Ending = &step.Ending; step.Event != nil {
 				v.feed.emit(step.Event)
@@ -87,6 +87,17 @@ func (v *vm) reconcile() time.Time {
 		}
 	}
 	return time.Time{}
+}
+
+// unlessSending puts off a step that would switch the power of a VM in mid-move.
+func (v *vm) unlessSending(step lifecycle.Step) lifecycle.Step {
+	switch step.(type) {
+	case lifecycle.Start, lifecycle.Kill:
+		if v.sending.Load() {
+			return lifecycle.Wait{}
+		}
+	}
+	return step
 }
 
 // withOwnImage returns the desired state with the image that the VM's disk is an overlay of, whatever

@@ -1,11 +1,14 @@
 package fullvm
 
 import (
+	"context"
+	"log/slog"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
@@ -48,10 +51,7 @@ func TestNothingPowersUpAVMThatHasBeenSentOrPaused(t *testing.T) {
 	for name, hold := range map[string]func(*testing.T, worker.VM){
 		"paused": func(t *testing.T, vm worker.VM) { require.NoError(t, vm.Pause(t.Context())) },
 		"sent": func(t *testing.T, vm worker.VM) {
-			sender, _, err := vm.Offer(t.Context(), nil)
-			require.NoError(t, err)
-			_, err = sender.Send(t.Context(), nil, worker.SendHooks{})
-			require.NoError(t, err)
+			send(t, vm, func() {})
 		},
 	} {
 		inBubble(t, testPod(), func(t *testing.T, b *bench) {
@@ -68,6 +68,43 @@ func TestNothingPowersUpAVMThatHasBeenSentOrPaused(t *testing.T) {
 			assert.Equal(t, "docker.io/library/debian@sha256:ff", main.ImageId)
 		})
 	}
+}
+
+func send(t *testing.T, vm worker.VM, meanwhile func()) {
+	sender, _, err := vm.Offer(t.Context(), nil)
+	require.NoError(t, err)
+	_, err = sender.Send(t.Context(), nil, worker.SendHooks{
+		Progress: func(int64, int64, bool) { meanwhile() }, BeforePause: func(context.Context) error { return nil },
+	})
+	require.NoError(t, err)
+}
+
+func TestAVMThatPowersOffInMidMoveIsReportedButNotRestarted(t *testing.T) {
+	inBubble(t, testPod(), func(t *testing.T, b *bench) {
+		send(t, b.vm, func() {
+			b.pc.off <- qemu.PoweredOff
+			_, main := b.after(time.Hour)
+			assert.NotNil(t, main.GetTerminated())
+		})
+		b.after(time.Hour)
+		assert.Zero(t, b.pc.powerUps.Load())
+	})
+}
+
+func TestARestoredVMStaysPausedUntilItIsThawed(t *testing.T) {
+	pc := &fakePC{dir: t.TempDir()}
+	vm := NewHost(pc, slog.New(slog.DiscardHandler), prometheus.NewRegistry()).Adopt(pc, true)
+	defer vm.Detach()
+	require.NoError(t, vm.Resume(t.Context()))
+	guest, err := vm.Connect(t.Context(), readyInThirdRun)
+	require.NoError(t, err)
+	hello, err := guest.Hello(t.Context())
+	require.NoError(t, err)
+	assert.True(t, hello.Frozen)
+	assert.Zero(t, pc.resumes.Load(), "the leader has yet to release it")
+
+	require.NoError(t, guest.Thaw(t.Context(), &guestv1.Thaw{}))
+	assert.EqualValues(t, 1, pc.resumes.Load())
 }
 
 func TestAStopPressesTheButtonUntilTheGracePeriodEnds(t *testing.T) {

@@ -102,8 +102,10 @@ func (v *vm) ensurePC(pod *podv1.Pod, step lifecycle.Start) (PC, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := v.writeFiles(pod, own, first); err != nil {
-		return nil, err
+	if first {
+		if err := v.writeFiles(pod, own); err != nil {
+			return nil, err
+		}
 	}
 	boot := pod.Machine.DiskBoot
 	hardware := qemu.PC{UEFI: boot.Firmware == podv1.DiskBoot_FIRMWARE_UEFI, Windows: boot.Profile == podv1.DiskBoot_PROFILE_WINDOWS, Base: base}
@@ -120,7 +122,8 @@ func (v *vm) ensurePC(pod *podv1.Pod, step lifecycle.Start) (PC, error) {
 	return pc, nil
 }
 
-func (v *vm) writeFiles(pod *podv1.Pod, own *notes, first bool) error {
+// writeFiles writes the notes last, since they say that the rest is there.
+func (v *vm) writeFiles(pod *podv1.Pod, own *notes) error {
 	dir := v.blueprint.Dir
 	signer, err := own.signer()
 	if err := errors.Join(err, os.MkdirAll(dir, 0o700)); err != nil {
@@ -132,9 +135,6 @@ func (v *vm) writeFiles(pod *podv1.Pod, own *notes, first bool) error {
 	}
 	if err := writeSeed(filepath.Join(dir, qemu.SeedFile), files); err != nil {
 		return fmt.Errorf("write cloud-init's data: %w", err)
-	}
-	if !first {
-		return nil
 	}
 	content, err := json.Marshal(own)
 	if err != nil {

@@ -35,8 +35,8 @@ type fakePC struct {
 	off chan qemu.Power
 	say func([]byte)
 
-	powerUps, presses, cuts atomic.Int64
-	silent, stopped         atomic.Bool
+	powerUps, presses, cuts, resumes atomic.Int64
+	silent, stopped                  atomic.Bool
 }
 
 func (p *fakePC) Dir() string                         { return p.dir }
@@ -45,7 +45,7 @@ func (p *fakePC) Platform() *snapshotv1.Platform      { return nil }
 func (p *fakePC) Done() <-chan struct{}               { return nil }
 func (p *fakePC) Detach()                             {}
 func (p *fakePC) Pause(context.Context) error         { return nil }
-func (p *fakePC) Resume(context.Context) error        { return nil }
+func (p *fakePC) Resume(context.Context) error        { return count(&p.resumes) }
 func (p *fakePC) Stopped() bool                       { return p.stopped.Load() }
 func (p *fakePC) ListenToConsole(listen func([]byte)) { p.say = listen }
 func (p *fakePC) TypeOnConsole([]byte) error          { return nil }
@@ -73,8 +73,9 @@ func (p *fakePC) Offer(context.Context, *snapshot.Lease) (worker.Sender, worker.
 	return p, worker.Captured{}, nil
 }
 
-func (p *fakePC) Send(context.Context, io.ReadWriteCloser, worker.SendHooks) (int64, error) {
-	return 0, nil
+func (p *fakePC) Send(ctx context.Context, _ io.ReadWriteCloser, hooks worker.SendHooks) (int64, error) {
+	hooks.Progress(0, 0, false)
+	return 0, hooks.BeforePause(ctx)
 }
 
 func (p *fakePC) ServeGuest(ctx context.Context, _ netip.Addr, _ func() network.GuestConfig, _ func()) error {

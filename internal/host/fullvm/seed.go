@@ -101,5 +101,5 @@ func writeSeed(path string, files map[string][]byte) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(disc.Truncate((info.Size()+padding)&^(sectorBytes-1)), disc.Close())
+	return errors.Join(disc.Truncate((info.Size()+padding)&^(sectorBytes-1)), disc.Sync())
 }

@@ -63,9 +63,8 @@ func (s *session) Freeze(context.Context) (*guestv1.Frozen, error) {
 }
 
 func (s *session) Thaw(ctx context.Context, thaw *guestv1.Thaw) error {
-	s.set(&s.frozen, false)
-	if thaw.Sync == nil {
-		return nil
+	if err := s.release(ctx, &s.frozen, &s.held); err != nil || thaw.Sync == nil {
+		return err
 	}
 	return s.Sync(ctx, thaw.Sync)
 }

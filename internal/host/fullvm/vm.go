@@ -38,6 +38,8 @@ type vm struct {
 	// While the pod is frozen for a save, or its VM is held for a save or a move, its power is left
 	// alone and its status stands still. They change only under acting.
 	frozen, held atomic.Bool
+	// While the VM is being copied to another host, only its power is left alone.
+	sending atomic.Bool
 
 	// acting is held for each step, and guards the next three.
 	acting sync.Mutex
@@ -87,7 +89,7 @@ func (v *vm) booted() (PC, error) {
 	return v.pc, nil
 }
 
-// set changes frozen or held, once no step is under way.
+// set changes frozen, held or sending, once no step is under way.
 func (v *vm) set(flag *atomic.Bool, value bool) {
 	v.acting.Lock()
 	defer v.acting.Unlock()
@@ -99,8 +101,8 @@ func (v *vm) set(flag *atomic.Bool, value bool) {
 		v.clock.Stop()
 	default:
 		v.clock.Resume()
-		v.lookAgain()
 	}
+	v.lookAgain()
 }
 
 func (v *vm) still() bool { return v.frozen.Load() || v.held.Load() }
@@ -144,13 +146,17 @@ func (v *vm) Pause(ctx context.Context) error {
 	return pc.Pause(ctx)
 }
 
-func (v *vm) Resume(ctx context.Context) error {
-	if pc, err := v.booted(); err == nil {
+// Resume leaves a frozen pod paused until its Thaw, since here the whole guest is the pod.
+func (v *vm) Resume(ctx context.Context) error { return v.release(ctx, &v.held, &v.frozen) }
+
+// release clears one of frozen and held, and lets the guest run unless the other is set.
+func (v *vm) release(ctx context.Context, flag, other *atomic.Bool) error {
+	if pc, err := v.booted(); err == nil && !other.Load() {
 		if err := pc.Resume(ctx); err != nil {
 			return err
 		}
 	}
-	v.set(&v.held, false)
+	v.set(flag, false)
 	return nil
 }
 
@@ -186,7 +192,13 @@ type holdingSender struct {
 }
 
 func (s holdingSender) Send(ctx context.Context, stream io.ReadWriteCloser, hooks worker.SendHooks) (int64, error) {
-	s.vm.set(&s.vm.held, true)
+	s.vm.set(&s.vm.sending, true)
+	defer s.vm.set(&s.vm.sending, false)
+	beforePause := hooks.BeforePause
+	hooks.BeforePause = func(ctx context.Context) error {
+		s.vm.set(&s.vm.held, true)
+		return beforePause(ctx)
+	}
 	return s.Sender.Send(ctx, stream, hooks)
 }
 

@@ -149,6 +149,8 @@ func checkOrigin(pod *podv1.Pod, fork bool, origin *snapshotv1.Origin) error {
 		return fmt.Errorf("it is of another pod, with UID %.80s", origin.PodUid)
 	case size(origin.Machine) != size(pod.Machine):
 		return fmt.Errorf("its VM has %s, and the pod's has %s", size(origin.Machine), size(pod.Machine))
+	case fork && origin.Machine.GetDiskBoot() != nil:
+		return errors.New("it is of a full VM, which cannot be forked")
 	case !proto.Equal(origin.Machine.GetDiskBoot(), pod.Machine.GetDiskBoot()):
 		return errors.New("its VM was booted with another boot, firmware, os-profile or ssh-user annotation than the pod has")
 	default:

@@ -2,6 +2,7 @@ package registry
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -22,11 +23,8 @@ func (c *Client) Download(ctx context.Context, address *url.URL) (io.ReadCloser,
 		return nil, err
 	}
 	response, err := (&http.Client{Transport: downloadTransport{c}}).Do(request)
-	if failure, named := errors.AsType[*url.Error](err); named {
-		err = failure.Err // The URL may be signed, and goes without saying.
-	}
 	if err != nil {
-		return nil, err
+		return nil, withoutServersWords(err)
 	}
 	if response.StatusCode != http.StatusOK {
 		response.Body.Close()
@@ -34,6 +32,25 @@ func (c *Client) Download(ctx context.Context, address *url.URL) (io.ReadCloser,
 	}
 	return response.Body, nil
 }
+
+// withoutServersWords keeps an error from showing a pod's owner what a server that only the host can
+// reach has said, such as its banner or the names in its certificate.
+func withoutServersWords(err error) error {
+	if failure, ofNetwork := errors.AsType[*net.OpError](err); ofNetwork {
+		return failure
+	}
+	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
+		return errors.New("the server's certificate is not trusted, or not for its name")
+	}
+	for _, known := range []error{ErrStalled, errBlocked, context.Canceled} {
+		if errors.Is(err, known) {
+			return known
+		}
+	}
+	return errors.New("the server gave no answer in HTTP, or redirected too often")
+}
+
+var errBlocked = errors.New("the address is in a range that pods may not reach")
 
 // downloadTransport keeps a URL, and its redirects, from leading to a blocked address.
 type downloadTransport struct{ client *Client }
@@ -54,7 +71,7 @@ func (t downloadTransport) refuseBlocked(_, endpoint string, _ syscall.RawConn) 
 	parsed, _ := netip.ParseAddrPort(endpoint) // A name is in no range.
 	address := parsed.Addr().Unmap().WithZone("")
 	if slices.ContainsFunc(t.client.config.Blocked, func(blocked netip.Prefix) bool { return blocked.Contains(address) }) {
-		return fmt.Errorf("%s is in a range that pods may not reach", address)
+		return errBlocked
 	}
 	return nil
 }

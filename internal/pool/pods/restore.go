@@ -65,6 +65,9 @@ func (p *pass) findBase() (*base, *obstacle) {
 	if err != nil {
 		return nil, &obstacle{reasonNoSnapshot, err.Error()}
 	}
+	if found.Origin.GetMachine().GetDiskBoot() != nil {
+		return nil, &obstacle{reasonMismatch, fmt.Sprintf("The pod cannot start from VMSnapshot %s: %s", name, podspec.NoForks)}
+	}
 	if err := podspec.CheckFork(p.pod, found.Origin.GetSpecDigests()); err != nil {
 		return nil, &obstacle{reasonMismatch, fmt.Sprintf("The pod cannot start from VMSnapshot %s: %v", name, err)}
 	}
