@@ -61,7 +61,7 @@ const ConditionHibernated = "vmpool.io/Hibernated"
 // ConditionMoving is the pod condition that is true while the pod is being moved to another host.
 const ConditionMoving = "vmpool.io/Moving"
 
-// NodeName returns the name of a pool's Node, which is also that of its RuntimeClass.
+// NodeName returns the name of a pool's Node, which is also that of its RuntimeClass and StorageClass.
 func NodeName(pool string) string { return "vmpool-" + pool }
 
 // Annotations that a pool writes on its Node, for the other pools to read.

@@ -93,6 +93,7 @@ var mayRequire = map[snapshotv1.Kind][]snapshotv1.Kind{
 	snapshotv1.Kind_KIND_POD:      {snapshotv1.Kind_KIND_BUNDLE, snapshotv1.Kind_KIND_TEMPLATE, snapshotv1.Kind_KIND_IMAGE},
 	snapshotv1.Kind_KIND_TEMPLATE: {snapshotv1.Kind_KIND_BUNDLE},
 	snapshotv1.Kind_KIND_BUNDLE:   nil,
+	snapshotv1.Kind_KIND_VOLUME:   nil,
 	snapshotv1.Kind_KIND_IMAGE:    {snapshotv1.Kind_KIND_IMAGE},
 }
 
@@ -101,7 +102,7 @@ func checkManifest(m *snapshotv1.Manifest) error {
 	switch {
 	case !known:
 		return fmt.Errorf("its kind is %v", m.Kind)
-	case m.Origin != nil && m.Kind != snapshotv1.Kind_KIND_POD:
+	case m.Origin != nil && m.Kind != snapshotv1.Kind_KIND_POD && m.Kind != snapshotv1.Kind_KIND_VOLUME:
 		return fmt.Errorf("a %v has no origin", m.Kind)
 	case m.Image != nil && m.Kind != snapshotv1.Kind_KIND_IMAGE:
 		return fmt.Errorf("a %v describes no image", m.Kind)

@@ -39,6 +39,7 @@ func checkUID(uid string) error {
 
 func desiredOf(request *hostv1.EnsurePodRequest) records.Desired {
 	desired := records.Desired{Order: orderOf(request.Order), Generation: request.Generation, Pod: records.WireOf(request.Pod), Shared: request.Shared}
+	desired.Volumes, desired.VolumeSources = splitUses(request.Volumes)
 	if request.Suspend != nil {
 		desired.Suspend = &records.Wire[*hostv1.Save]{Message: request.Suspend}
 	}
@@ -67,7 +68,7 @@ func checkDesired(desired records.Desired) error {
 			return fmt.Errorf("restore.source.subject.manifest: %w", err)
 		}
 	}
-	return errors.Join(checkSuspend(desired), checkIncoming(desired))
+	return errors.Join(checkSuspend(desired), checkIncoming(desired), checkUses(desired))
 }
 
 func checkSuspend(desired records.Desired) error {
@@ -97,7 +98,7 @@ func carriesOn(current, next records.Desired, state hostv1.VMState) bool {
 	case state == hostv1.VMState_VM_STATE_GONE:
 		return true
 	case state == hostv1.VMState_VM_STATE_NOT_RESTORED, state == hostv1.VMState_VM_STATE_INCOMING,
-		state == hostv1.VMState_VM_STATE_HANDED_OVER, next.Incoming != nil:
+		state == hostv1.VMState_VM_STATE_HANDED_OVER, next.Incoming != nil, len(next.Volumes) > 0:
 		return false
 	case next.Restore != nil && (current.Restore == nil || current.Restore.Manifest != next.Restore.Manifest):
 		return false

@@ -69,6 +69,12 @@ type Host struct {
 
 	routes, cluster sequencer
 
+	// promising lets one pod at a time take disk for its volumes.
+	promising sync.Mutex
+	// describing guards info, which lacks the volumes.
+	describing sync.Mutex
+	info       *hostv1.HostInfo
+
 	mu      sync.Mutex
 	pods    map[string]*pod
 	problem string
@@ -101,6 +107,15 @@ func Start(config Config) (*Host, error) {
 	h.chargeStore()
 	h.SetInfo(config.Info)
 	h.snapshots.Serve(h.feed, h.storeAllowance)
+	if volumes := config.Workers.Volumes; volumes != nil {
+		volumes.Serve(func() { h.publishInfo(nil) })
+	}
+	// All come before any worker, which could otherwise tidy away the disk of another.
+	for _, record := range stored {
+		if !worker.Freed(record.Progress) {
+			h.inheritVolumes(record)
+		}
+	}
 	for _, record := range stored {
 		h.inherit(record)
 	}
@@ -122,7 +137,7 @@ func (h *Host) SetInfo(info *hostv1.HostInfo) {
 	h.mu.Lock()
 	h.problem = info.GetProblem()
 	h.mu.Unlock()
-	h.feed.SetInfo(info)
+	h.publishInfo(info)
 }
 
 // Capacity returns the host's offer and its use.
@@ -193,6 +208,7 @@ func (h *Host) run(uid string, w *worker.Worker) {
 }
 
 func (h *Host) forget(uid string, p *pod) {
+	h.releaseVolumes(uid)
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.ledger.Release(uid)

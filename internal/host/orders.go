@@ -154,6 +154,9 @@ func (h *Host) ensure(ctx context.Context, uid string, desired records.Desired, 
 	}
 	desired.Restore = reviseRestore(current.Restore, desired.Restore)
 	desired.Incoming = reviseIncoming(current.Incoming, desired.Incoming)
+	if desired.Volumes = current.Volumes; len(desired.VolumeSources) == 0 {
+		desired.VolumeSources = current.VolumeSources
+	}
 	if len(desired.Shared) == 0 {
 		desired.Shared = current.Shared
 	}
@@ -212,6 +215,14 @@ func (h *Host) admit(ctx context.Context, uid string, desired records.Desired) (
 	if problem != "" {
 		return refuse(hostv1.Refusal_REASON_UNAVAILABLE, problem)
 	}
+	if refused := h.promiseVolumes(uid, desired); refused != nil {
+		return refuse(refused.reason, refused.message)
+	}
+	defer func() {
+		if err != nil {
+			h.releaseVolumes(uid)
+		}
+	}()
 	h.chargeStore()
 	if refused := h.ledger.Admit(uid, claimOf(pod)); refused != nil {
 		return refuse(refused.Reason, refused.Message)

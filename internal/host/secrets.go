@@ -7,8 +7,9 @@ import (
 	"github.com/vmpool/vmpool/internal/host/records"
 )
 
-// Freed takes a finished pod's secrets off the disk. Its record stays for as long as its logs do.
+// Freed lets go of its volumes, and takes a finished pod's secrets off the disk. Its record stays for as long as its logs do.
 func (o observer) Freed(uid string) {
+	o.releaseVolumes(uid)
 	defer o.orders.lock(uid)()
 	p := o.pod(uid)
 	if p == nil {

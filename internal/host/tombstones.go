@@ -21,6 +21,9 @@ func (h *Host) sweep() {
 		case <-time.After(sweepInterval):
 		}
 		h.records.KeepBallast()
+		if volumes := h.config.Workers.Volumes; volumes != nil {
+			volumes.Sweep(time.Now().Add(-tombstoneAge))
+		}
 		if err := h.collectTombstones(time.Now().Add(-tombstoneAge)); err != nil {
 			h.logger.Error("cannot collect tombstones", "error", err)
 		}

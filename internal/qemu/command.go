@@ -6,6 +6,7 @@ import (
 	"path"
 	"strings"
 
+	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	"github.com/vmpool/vmpool/internal/bundle"
 	"github.com/vmpool/vmpool/internal/network"
 	"github.com/vmpool/vmpool/internal/qemu/confine"
@@ -17,9 +18,9 @@ const (
 	writableSlot   = 0
 	modulesSlot    = 1
 	firstImageSlot = 2
-	slots          = 20
+	slots          = guestv1.Slots
 
-	// MaxImages is how many disks AttachDisk can give one VM.
+	// MaxImages is how many disks AttachDisk can give one VM, less one for each extra disk.
 	MaxImages = slots - firstImageSlot
 )
 
@@ -61,6 +62,8 @@ type attachments struct {
 	disk *os.File
 	// images fill the slots from firstImageSlot.
 	images []*os.File
+	// extra are the disks of Spec.ExtraDisks.
+	extra []*os.File
 }
 
 type diskCaps struct{ bytesPerSecond, iops int64 }
@@ -119,7 +122,7 @@ func command(r record, a attachments, caps diskCaps) confine.Command {
 	c.add("-netdev", "tap,id=nic,fd=%d", c.pass(a.tap))
 	// Routes, not ARP, say where a VM is, so a clone or a moved VM has nothing to announce.
 	c.add("-device", "virtio-net-device,netdev=nic,guest_announce=off,mac=%s", network.GuestMAC)
-	c.addDisks(a.disk, a.images, caps)
+	c.addDisks(a.disk, a.images, a.extra, caps)
 
 	return confine.Command{
 		Args: c.args,
@@ -198,7 +201,7 @@ func kernelParameters(p platform) string {
 // openedFile is the start of the options of a file that QEMU neither reopens nor locks.
 const openedFile = "file.driver=file,file.locking=off,file.auto-read-only=off,file.filename="
 
-func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCaps) {
+func (c *commandLine) addDisks(writable *os.File, images, extra []*os.File, caps diskCaps) {
 	// A throttle node would keep the size of an empty slot, so the caps go on the drives.
 	throttling := ""
 	if caps != (diskCaps{}) {
@@ -206,7 +209,11 @@ func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCa
 	}
 	for slot := range slots {
 		backing := fmt.Sprintf("file.driver=null-co,file.read-zeroes=on,file.size=%d", emptySlotBytes(slot))
+		index, isExtra := extraIndex(slot, len(extra))
 		switch {
+		case isExtra:
+			c.add("-add-fd", "fd=%d,set=%d", c.pass(extra[index]), slot)
+			backing = fmt.Sprintf("%s/dev/fdset/%d", openedFile, slot)
 		case slot == writableSlot && writable != nil:
 			c.add("-add-fd", "fd=%d,set=0", c.pass(writable))
 			backing = openedFile + "/dev/fdset/0"
@@ -217,7 +224,7 @@ func (c *commandLine) addDisks(writable *os.File, images []*os.File, caps diskCa
 			backing = fmt.Sprintf("%s/dev/fdset/%d,file.node-name=%s", openedFile, slot, imageNode(slot))
 		}
 		access := "read-only=on"
-		if slot == writableSlot {
+		if slot == writableSlot || isExtra {
 			access = "read-only=off,discard=unmap"
 		}
 		c.add("-drive", "if=none,id=drive%d,driver=raw,node-name=%s,auto-read-only=off,%s,%s%s", slot, slotNode(slot), access, backing, throttling)

@@ -117,10 +117,16 @@ func (s *sender) copyMemory(ctx context.Context) (time.Duration, error) {
 	}
 }
 
-// settle does beforehand what would lengthen the pause: it empties the link, and flushes both disks.
+// settle does beforehand what would lengthen the pause: it empties the link, and flushes the disks at both ends.
 func (s *sender) settle() error {
 	flushed := make(chan error, 1)
-	go func() { flushed <- atomicfile.Sync(filepath.Join(s.vm.dir, diskFile)) }()
+	go func() {
+		err := atomicfile.Sync(filepath.Join(s.vm.dir, diskFile))
+		for _, disk := range s.record.ExtraDisks {
+			err = errors.Join(err, atomicfile.Sync(disk.Path))
+		}
+		flushed <- err
+	}()
 	return errors.Join(s.wire.sync(), <-flushed)
 }
 
@@ -183,7 +189,7 @@ func (s *sender) finish(ctx context.Context, monitor *qmp.Client) error {
 			s.fail(err)
 		}
 	})
-	if err := finishMirror(ctx, monitor); err != nil {
+	if err := finishMirrors(ctx, monitor, s.record.writableSlots()...); err != nil {
 		return err
 	}
 	// The event may have gone by already.

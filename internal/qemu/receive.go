@@ -33,7 +33,7 @@ func (l *Launcher) Receive(ctx context.Context, spec Spec, from Restoration, str
 }
 
 func (l *Launcher) receive(ctx context.Context, spec Spec, from Restoration, stream io.ReadWriter) (*VM, error) {
-	plan, _, release, err := l.planFrom(ctx, spec, from)
+	plan, saved, release, err := l.planFrom(ctx, spec, from)
 	if err != nil {
 		return nil, err
 	}
@@ -49,6 +49,11 @@ func (l *Launcher) receive(ctx context.Context, spec Spec, from Restoration, str
 	if err := errors.Join(r.disk.Truncate(r.diskBytes), r.disk.Sync()); err != nil {
 		return nil, err
 	}
+	if r.extra, err = openDisks(spec.ExtraDisks); err != nil {
+		return nil, err
+	}
+	defer closeAll(r.extra)
+	r.extraBytes = saved.machine.ExtraDiskBytes
 	if plan.template != nil {
 		// The guest's first steps here should not wait for the disk.
 		go prefetch(filepath.Join(plan.template.dir, templateMemory))
@@ -118,7 +123,10 @@ type receiver struct {
 	memoryBytes, diskBytes int64
 	state                  *vmstate.Writer
 	disk                   *os.File
-	// unflushed says that the disk has changed since it was last flushed.
+	// extra follow the disk in the frames' offsets, end to end.
+	extra      []*os.File
+	extraBytes []int64
+	// unflushed says that a disk has changed since they were last flushed.
 	unflushed bool
 	buffer    [nbd.MaxWriteBytes]byte
 }
@@ -183,7 +191,8 @@ func (r *receiver) next() (frame, []byte, error) {
 	case frameFirmware:
 		size = maxFirmwareBytes
 	case frameDisk, frameDiskZeros:
-		size = r.diskBytes
+		_, start, length := r.diskAt(f.offset)
+		size = start + length
 	case frameDevices:
 		size = maxDevicesBytes
 	}
@@ -208,18 +217,17 @@ func (r *receiver) apply(f frame, data []byte) error {
 		return r.state.Memory(firmwareBlock, f.offset, data)
 	case frameDisk:
 		r.unflushed = true
-		if _, err := r.disk.WriteAt(data, f.offset); err != nil {
+		disk, start, _ := r.diskAt(f.offset)
+		if _, err := disk.WriteAt(data, f.offset-start); err != nil {
 			return err
 		}
 		// Only a hint, so that a flush has little left to wait for.
-		_ = unix.SyncFileRange(int(r.disk.Fd()), f.offset, f.length, unix.SYNC_FILE_RANGE_WRITE)
+		_ = unix.SyncFileRange(int(disk.Fd()), f.offset-start, f.length, unix.SYNC_FILE_RANGE_WRITE)
 		return nil
 	case frameDiskZeros:
-		if f.length == 0 {
-			return nil
-		}
 		r.unflushed = true
-		return os.NewSyscallError("fallocate", unix.Fallocate(int(r.disk.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, f.offset, f.length))
+		disk, start, _ := r.diskAt(f.offset)
+		return fileDisk{disk}.Zero(f.offset-start, f.length)
 	case frameSync:
 		if err := errors.Join(r.state.Flush(), r.flush()); err != nil {
 			return err
@@ -236,5 +244,9 @@ func (r *receiver) flush() error {
 		return nil
 	}
 	r.unflushed = false
-	return r.disk.Sync()
+	err := r.disk.Sync()
+	for _, disk := range r.extra {
+		err = errors.Join(err, disk.Sync())
+	}
+	return err
 }

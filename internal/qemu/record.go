@@ -60,6 +60,8 @@ type record struct {
 	Process *process.ID `json:"process,omitempty"`
 	// Images fill the slots from firstImageSlot.
 	Images []imageDisk `json:"images,omitempty"`
+	// ExtraDisks fill the slots from the last.
+	ExtraDisks []extraDisk `json:"extraDisks,omitempty"`
 }
 
 type imageDisk struct {

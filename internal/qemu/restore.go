@@ -99,6 +99,9 @@ func (l *Launcher) planSaved(ctx context.Context, spec Spec, saved savedVM, imag
 	if plan.images, err = saved.machine.withImages(images); err != nil {
 		return plan, err
 	}
+	if err := saved.machine.checkExtraDisks(spec.ExtraDisks); err != nil {
+		return plan, err
+	}
 	if err := l.vacate(ctx, spec.Dir); err != nil {
 		return plan, err
 	}

@@ -33,6 +33,8 @@ type machine struct {
 	Shape shape `json:"shape"`
 	// ImageFilesystems has an entry for each slot in use, from firstImageSlot.
 	ImageFilesystems []string `json:"imageFilesystems,omitempty"`
+	// ExtraDiskBytes has the size of each extra disk. Their content is not in the snapshot.
+	ExtraDiskBytes []int64 `json:"extraDiskBytes,omitempty"`
 }
 
 // Saved is a VM's part of the manifest of a pod.
@@ -119,7 +121,7 @@ func (l *Launcher) describe(ctx context.Context, lease *snapshot.Lease, r record
 		}
 		requires = append(requires, &snapshotv1.Dependency{Kind: snapshotv1.Kind_KIND_TEMPLATE, Id: r.Template, Manifest: manifest.String()})
 	}
-	m := machine{versioned: currentVersion, Shape: r.Shape}
+	m := machine{versioned: currentVersion, Shape: r.Shape, ExtraDiskBytes: sizesOf(r.ExtraDisks)}
 	for _, image := range r.Images {
 		m.ImageFilesystems = append(m.ImageFilesystems, image.Filesystem)
 	}

@@ -95,7 +95,7 @@ func (l *Launcher) Send(ctx context.Context, vm *VM, stream io.ReadWriteCloser, 
 	}
 	if err != nil {
 		// A guest that runs on should not stay throttled.
-		return s.stats, errors.Join(fmt.Errorf("send the VM: %w", err), vm.control(context.WithoutCancel(ctx), endMove))
+		return s.stats, errors.Join(fmt.Errorf("send the VM: %w", err), vm.control(context.WithoutCancel(ctx), vm.endMove))
 	}
 	return s.stats, nil
 }
@@ -187,7 +187,7 @@ func (s *sender) open(ctx context.Context, state layout) error {
 	s.own(ctx, memory)
 	err = s.vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) error {
 		s.vm.settled = false
-		if err := endMove(ctx, monitor); err != nil {
+		if err := s.vm.endMove(ctx, monitor); err != nil {
 			return err
 		}
 		where, err := readMemoryMap(ctx, monitor)
@@ -211,43 +211,30 @@ func (s *sender) open(ctx context.Context, state layout) error {
 	return err
 }
 
-// copyDisk returns once the target has the disk. From then on it gets each write as it is made.
+// copyDisk returns once the target has the disks. From then on it gets each write as it is made.
 func (s *sender) copyDisk(ctx context.Context) error {
-	ours, theirs, err := newSocketPair()
-	if err != nil {
-		return err
-	}
-	s.own(ctx, ours)
-	s.workers.Go(func() {
-		if err := nbd.Serve(ours, s.record.DiskBytes, s.wire); err != nil && !errors.Is(err, os.ErrClosed) {
-			s.fail(err)
-		}
-	})
-	err = s.vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) error { return startMirror(ctx, monitor, theirs) })
-	theirs.Close()
-	if err != nil {
-		return err
-	}
-	for wait := 5 * time.Millisecond; ; wait = min(wait*3/2, time.Second) {
-		var status *mirrorStatus
-		err := s.vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) (err error) {
-			status, err = queryMirror(ctx, monitor)
+	var start int64
+	sizes := append([]int64{s.record.DiskBytes}, sizesOf(s.record.ExtraDisks)...)
+	for i, slot := range s.record.writableSlots() {
+		ours, theirs, err := newSocketPair()
+		if err != nil {
 			return err
+		}
+		s.own(ctx, ours)
+		target := shiftedDisk{s.wire, start}
+		start += sizes[i]
+		s.workers.Go(func() {
+			if err := nbd.Serve(ours, sizes[i], target); err != nil && !errors.Is(err, os.ErrClosed) {
+				s.fail(err)
+			}
 		})
-		switch {
-		case err != nil:
-			return err
-		case status == nil:
-			return errors.New("QEMU could not copy its disk")
-		case status.Ready:
-			return nil
-		case wait == time.Second:
-			s.report(max(status.Len-status.Offset, 0), 0)
-		}
-		if err := sleep(ctx, wait); err != nil {
+		err = s.vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) error { return startMirror(ctx, monitor, slot, theirs) })
+		theirs.Close()
+		if err != nil {
 			return err
 		}
 	}
+	return s.vm.awaitMirrors(ctx, len(sizes), func(remaining int64) { s.report(remaining, 0) })
 }
 
 func (s *sender) report(remaining int64, throttlePercent int) {

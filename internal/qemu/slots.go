@@ -13,7 +13,7 @@ import (
 )
 
 // ErrNoSlot means that a VM has MaxImages disks already.
-var ErrNoSlot = fmt.Errorf("a VM can use at most %d different images in its life", MaxImages)
+var ErrNoSlot = fmt.Errorf("a VM can use at most %d different images in its life, less one for each claim", MaxImages)
 
 // WritableDisk says where the guest finds its own disk.
 func (vm *VM) WritableDisk() *guestv1.Disk {
@@ -41,7 +41,7 @@ func (vm *VM) AttachDisk(ctx context.Context, path, filesystem string) (*guestv1
 	}
 	defer file.Close()
 	if index < 0 {
-		if index = len(vm.record.Images); index == MaxImages {
+		if index = len(vm.record.Images); index >= MaxImages-len(vm.record.ExtraDisks) {
 			return nil, ErrNoSlot
 		}
 		// The slot is taken on disk first, so that no crash can give it to another file.

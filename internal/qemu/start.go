@@ -39,6 +39,9 @@ type Spec struct {
 	// Tap must be opened with IFF_VNET_HDR. The caller closes it after Start. Without one, the
 	// VM's NIC leads nowhere.
 	Tap *os.File
+	// ExtraDisks are the paths of more raw disks that the guest may write. They stay the caller's: a
+	// capture leaves them out, Restore needs them as they were then, and Receive needs them empty.
+	ExtraDisks []string
 	// ColdBoot boots this VM instead of cloning a template.
 	ColdBoot bool
 	// FetchTemplate, if set, brings another host's template of this size into the store. It is tried
@@ -59,6 +62,8 @@ func (s Spec) check() error {
 	switch {
 	case s.Machine.DiskBytes < MinDiskBytes:
 		return fmt.Errorf("a VM's disk must have at least %d MiB, not %d bytes", MinDiskBytes/mib, s.Machine.DiskBytes)
+	case len(s.ExtraDisks) > maxExtraDisks:
+		return fmt.Errorf("a VM can have %d extra disks, not %d", maxExtraDisks, len(s.ExtraDisks))
 	case s.Tap != nil:
 		return checkTap(s.Tap)
 	}
@@ -160,6 +165,7 @@ type launchPlan struct {
 	// Without a tap, the NIC leads nowhere.
 	tap, disk *os.File
 	images    []imageDisk
+	extra     []string
 	// The VM's RAM is the first of these that is set, or else empty.
 	sharedMemory *os.File
 	base         *base
@@ -179,7 +185,7 @@ func (l *Launcher) planFor(spec Spec, disk *os.File) launchPlan {
 	return launchPlan{
 		id: spec.ID, dir: spec.Dir, bundle: l.bundle, tap: spec.Tap, disk: disk, milliCPUShare: spec.Machine.GetCharge().GetMilliCpu(),
 		shape:  shape{platform: l.platform, VCPUs: spec.Machine.Vcpus, MemoryMiB: spec.Machine.MemoryBytes / mib},
-		keeper: l.config.Keeper,
+		keeper: l.config.Keeper, extra: spec.ExtraDisks,
 	}
 }
 
@@ -225,6 +231,9 @@ func (l *Launcher) launch(ctx context.Context, plan launchPlan) (_ *VM, err erro
 			return nil, err
 		}
 		r.DiskBytes = info.Size()
+	}
+	if r.ExtraDisks, err = measureDisks(plan.extra); err != nil {
+		return nil, err
 	}
 	if r.BootID, err = process.BootID(); err != nil {
 		return nil, err
@@ -293,6 +302,10 @@ func (l *Launcher) spawn(ctx context.Context, jail *confine.Jail, r record, plan
 		defer file.Close()
 		a.images = append(a.images, file)
 	}
+	if a.extra, err = openDisks(plan.extra); err != nil {
+		return nil, err
+	}
+	defer closeAll(a.extra)
 	if plan.sharedMemory != nil {
 		a.source, a.memory = sharedMemory, plan.sharedMemory
 	} else {

@@ -231,7 +231,7 @@ func (vm *VM) execute(ctx context.Context, command string) error {
 			return errMoving
 		}
 		if !vm.settled {
-			if err := endMove(ctx, monitor); err != nil {
+			if err := vm.endMove(ctx, monitor); err != nil {
 				return err
 			}
 			vm.settled = true

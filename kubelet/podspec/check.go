@@ -64,6 +64,7 @@ func Check(pod *corev1.Pod) error {
 	refusal.walk(path, reflect.ValueOf(spec))
 	refusal.checkRestartPolicies(path, &spec)
 	refusal.checkLimits(path, pod)
+	refusal.checkClaims(path, pod)
 	if _, err := HostSelector(pod); err != nil {
 		refusal.add(field.NewPath("metadata", "annotations").Key(api.AnnotationHostSelector), err.Error())
 	}

@@ -121,7 +121,7 @@ var classes = []class{
 		differ("resizePolicy", "A placed pod keeps its resources. A resize is reported as `Infeasible`.").wholly(),
 		differ("restartPolicy", "Only `Always` on an init container, which makes a sidecar, is accepted."),
 		refuse("restartPolicyRules", "containers restart by the pod's restartPolicy"),
-		refuse("volumeDevices", noDevices),
+		work("volumeDevices").wholly(),
 	),
 	classOf[corev1.EphemeralContainer](work("targetContainerName")),
 	classOf[corev1.ContainerPort](
@@ -175,7 +175,8 @@ var classes = []class{
 	classOf[corev1.Volume](
 		work("name emptyDir configMap secret downwardAPI projected"),
 		refuse("hostPath", noHostAccess),
-		refuse(`csi persistentVolumeClaim ephemeral image awsElasticBlockStore azureDisk azureFile cephfs cinder fc
+		differ("persistentVolumeClaim ephemeral", "Only claims of the pool's own [storage classes](volumes.md).").wholly(),
+		refuse(`csi image awsElasticBlockStore azureDisk azureFile cephfs cinder fc
 			flexVolume flocker gcePersistentDisk gitRepo glusterfs iscsi nfs photonPersistentDisk portworxVolume
 			quobyte rbd scaleIO storageos vsphereVolume`, "the pool has no driver for this kind of volume"),
 	),

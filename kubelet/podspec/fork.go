@@ -34,6 +34,9 @@ func Digests(pod *corev1.Pod) map[string]string {
 		// The other kinds are files, which a fork gets anew from its own sources.
 		add("spec.volumes["+volumeName(volume.Name)+"]", map[string]any{"emptyDir": volume.EmptyDir})
 	}
+	for _, claim := range Claims(pod) {
+		add("spec.volumes["+claim.Volume+"]"+claimSuffix, true)
+	}
 	for list, containers := range map[string][]corev1.Container{"spec.initContainers": pod.Spec.InitContainers, "spec.containers": pod.Spec.Containers} {
 		for i := range containers {
 			container := &containers[i]
@@ -71,6 +74,9 @@ func volumeName(name string) string {
 
 // CheckFork names each field in which a pod differs from the one that had the saved Digests.
 func CheckFork(pod *corev1.Pod, saved map[string]string) error {
+	if err := checkNoClaim(saved); err != nil {
+		return err
+	}
 	own, all := Digests(pod), map[string]string{}
 	maps.Copy(all, own)
 	maps.Copy(all, saved)

@@ -84,6 +84,7 @@ func (t *translator) container(in *corev1.Container, kind podv1.ContainerKind) *
 		Stdin:                      in.Stdin,
 		StdinOnce:                  in.StdinOnce,
 		Tty:                        in.TTY,
+		Devices:                    devices(in),
 	}
 	if lifecycle := in.Lifecycle; lifecycle != nil {
 		out.PostStart = hook(in, lifecycle.PostStart)

@@ -31,11 +31,11 @@ func (t *translator) volumes() []*podv1.Volume {
 	}
 	var out []*podv1.Volume
 	for _, volume := range t.pod.Spec.Volumes {
-		if mounted[volume.Name] {
+		if mounted[volume.Name] && !podspec.IsClaim(&volume) {
 			out = append(out, t.volume(&volume))
 		}
 	}
-	return out
+	return append(out, t.claims()...)
 }
 
 func (t *translator) volume(in *corev1.Volume) *podv1.Volume {

@@ -433,7 +433,8 @@ type HostInfo struct {
 	// The templates that the host has for that platform and bundle.
 	Templates []*v11.TemplateShape `protobuf:"bytes,12,rep,name=templates,proto3" json:"templates,omitempty"`
 	// What is in that bundle.
-	Build         *v11.Build `protobuf:"bytes,13,opt,name=build,proto3" json:"build,omitempty"`
+	Build         *v11.Build       `protobuf:"bytes,13,opt,name=build,proto3" json:"build,omitempty"`
+	Volumes       *VolumeInventory `protobuf:"bytes,14,opt,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -555,6 +556,13 @@ func (x *HostInfo) GetTemplates() []*v11.TemplateShape {
 func (x *HostInfo) GetBuild() *v11.Build {
 	if x != nil {
 		return x.Build
+	}
+	return nil
+}
+
+func (x *HostInfo) GetVolumes() *VolumeInventory {
+	if x != nil {
+		return x.Volumes
 	}
 	return nil
 }
@@ -969,9 +977,11 @@ type EnsurePodRequest struct {
 	Suspend *Save    `protobuf:"bytes,4,opt,name=suspend,proto3" json:"suspend,omitempty"`
 	Restore *Restore `protobuf:"bytes,5,opt,name=restore,proto3" json:"restore,omitempty"`
 	// Peers to ask for the pod's images and template, before a registry or a boot.
-	Shared        []*v11.Source `protobuf:"bytes,6,rep,name=shared,proto3" json:"shared,omitempty"`
-	MoveTo        *MoveTo       `protobuf:"bytes,7,opt,name=move_to,json=moveTo,proto3" json:"move_to,omitempty"`
-	Incoming      *Incoming     `protobuf:"bytes,8,opt,name=incoming,proto3" json:"incoming,omitempty"`
+	Shared   []*v11.Source `protobuf:"bytes,6,rep,name=shared,proto3" json:"shared,omitempty"`
+	MoveTo   *MoveTo       `protobuf:"bytes,7,opt,name=move_to,json=moveTo,proto3" json:"move_to,omitempty"`
+	Incoming *Incoming     `protobuf:"bytes,8,opt,name=incoming,proto3" json:"incoming,omitempty"`
+	// One for each of the pod's claims, in their order. A later order can only renew their sources.
+	Volumes       []*VolumeUse `protobuf:"bytes,9,rep,name=volumes,proto3" json:"volumes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1058,6 +1068,13 @@ func (x *EnsurePodRequest) GetMoveTo() *MoveTo {
 func (x *EnsurePodRequest) GetIncoming() *Incoming {
 	if x != nil {
 		return x.Incoming
+	}
+	return nil
+}
+
+func (x *EnsurePodRequest) GetVolumes() []*VolumeUse {
+	if x != nil {
+		return x.Volumes
 	}
 	return nil
 }
@@ -2178,6 +2195,357 @@ func (x *PushSnapshotResponse) GetReference() string {
 	return ""
 }
 
+type CloseVolumeRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Order         *Order                 `protobuf:"bytes,1,opt,name=order,proto3" json:"order,omitempty"`
+	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Serial        uint64                 `protobuf:"varint,3,opt,name=serial,proto3" json:"serial,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseVolumeRequest) Reset() {
+	*x = CloseVolumeRequest{}
+	mi := &file_api_host_v1_host_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseVolumeRequest) ProtoMessage() {}
+
+func (x *CloseVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseVolumeRequest.ProtoReflect.Descriptor instead.
+func (*CloseVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *CloseVolumeRequest) GetOrder() *Order {
+	if x != nil {
+		return x.Order
+	}
+	return nil
+}
+
+func (x *CloseVolumeRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *CloseVolumeRequest) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+type CloseVolumeResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A pod still has the disk, and nothing was closed.
+	InUse bool `protobuf:"varint,1,opt,name=in_use,json=inUse,proto3" json:"in_use,omitempty"`
+	// As in VolumeInventory.
+	Store string `protobuf:"bytes,2,opt,name=store,proto3" json:"store,omitempty"`
+	// The use whose disk the host has, flushed. Zero means none.
+	Serial        uint64 `protobuf:"varint,3,opt,name=serial,proto3" json:"serial,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CloseVolumeResponse) Reset() {
+	*x = CloseVolumeResponse{}
+	mi := &file_api_host_v1_host_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CloseVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CloseVolumeResponse) ProtoMessage() {}
+
+func (x *CloseVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CloseVolumeResponse.ProtoReflect.Descriptor instead.
+func (*CloseVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *CloseVolumeResponse) GetInUse() bool {
+	if x != nil {
+		return x.InUse
+	}
+	return false
+}
+
+func (x *CloseVolumeResponse) GetStore() string {
+	if x != nil {
+		return x.Store
+	}
+	return ""
+}
+
+func (x *CloseVolumeResponse) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+type CopyVolumeRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Order  *Order                 `protobuf:"bytes,1,opt,name=order,proto3" json:"order,omitempty"`
+	Id     string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Serial uint64                 `protobuf:"varint,3,opt,name=serial,proto3" json:"serial,omitempty"`
+	// The use is closed, so the copy is all that it has written. Otherwise its VM must be running, and
+	// the copy is what a power cut would leave.
+	Closed bool          `protobuf:"varint,4,opt,name=closed,proto3" json:"closed,omitempty"`
+	Name   *SnapshotName `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	// The manifest of an earlier copy, whose chunks are reused if the host has it.
+	Previous      string `protobuf:"bytes,6,opt,name=previous,proto3" json:"previous,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopyVolumeRequest) Reset() {
+	*x = CopyVolumeRequest{}
+	mi := &file_api_host_v1_host_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopyVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyVolumeRequest) ProtoMessage() {}
+
+func (x *CopyVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyVolumeRequest.ProtoReflect.Descriptor instead.
+func (*CopyVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *CopyVolumeRequest) GetOrder() *Order {
+	if x != nil {
+		return x.Order
+	}
+	return nil
+}
+
+func (x *CopyVolumeRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *CopyVolumeRequest) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+func (x *CopyVolumeRequest) GetClosed() bool {
+	if x != nil {
+		return x.Closed
+	}
+	return false
+}
+
+func (x *CopyVolumeRequest) GetName() *SnapshotName {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
+func (x *CopyVolumeRequest) GetPrevious() string {
+	if x != nil {
+		return x.Previous
+	}
+	return ""
+}
+
+type CopyVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Snapshot      *SnapshotReport        `protobuf:"bytes,1,opt,name=snapshot,proto3" json:"snapshot,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CopyVolumeResponse) Reset() {
+	*x = CopyVolumeResponse{}
+	mi := &file_api_host_v1_host_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CopyVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CopyVolumeResponse) ProtoMessage() {}
+
+func (x *CopyVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CopyVolumeResponse.ProtoReflect.Descriptor instead.
+func (*CopyVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *CopyVolumeResponse) GetSnapshot() *SnapshotReport {
+	if x != nil {
+		return x.Snapshot
+	}
+	return nil
+}
+
+type DropVolumeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Order *Order                 `protobuf:"bytes,1,opt,name=order,proto3" json:"order,omitempty"`
+	Id    string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	// Zero drops a disk that is damaged.
+	Serial        uint64 `protobuf:"varint,3,opt,name=serial,proto3" json:"serial,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropVolumeRequest) Reset() {
+	*x = DropVolumeRequest{}
+	mi := &file_api_host_v1_host_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropVolumeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropVolumeRequest) ProtoMessage() {}
+
+func (x *DropVolumeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropVolumeRequest.ProtoReflect.Descriptor instead.
+func (*DropVolumeRequest) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *DropVolumeRequest) GetOrder() *Order {
+	if x != nil {
+		return x.Order
+	}
+	return nil
+}
+
+func (x *DropVolumeRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *DropVolumeRequest) GetSerial() uint64 {
+	if x != nil {
+		return x.Serial
+	}
+	return 0
+}
+
+type DropVolumeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DropVolumeResponse) Reset() {
+	*x = DropVolumeResponse{}
+	mi := &file_api_host_v1_host_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DropVolumeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DropVolumeResponse) ProtoMessage() {}
+
+func (x *DropVolumeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_host_v1_host_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DropVolumeResponse.ProtoReflect.Descriptor instead.
+func (*DropVolumeResponse) Descriptor() ([]byte, []int) {
+	return file_api_host_v1_host_proto_rawDescGZIP(), []int{34}
+}
+
 type StreamRequest_Open struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Uid           string                 `protobuf:"bytes,1,opt,name=uid,proto3" json:"uid,omitempty"`
@@ -2188,7 +2556,7 @@ type StreamRequest_Open struct {
 
 func (x *StreamRequest_Open) Reset() {
 	*x = StreamRequest_Open{}
-	mi := &file_api_host_v1_host_proto_msgTypes[30]
+	mi := &file_api_host_v1_host_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2200,7 +2568,7 @@ func (x *StreamRequest_Open) String() string {
 func (*StreamRequest_Open) ProtoMessage() {}
 
 func (x *StreamRequest_Open) ProtoReflect() protoreflect.Message {
-	mi := &file_api_host_v1_host_proto_msgTypes[30]
+	mi := &file_api_host_v1_host_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2234,7 +2602,7 @@ var File_api_host_v1_host_proto protoreflect.FileDescriptor
 
 const file_api_host_v1_host_proto_rawDesc = "" +
 	"\n" +
-	"\x16api/host/v1/host.proto\x12\x0evmpool.host.v1\x1a\x16api/host/v1/move.proto\x1a\x19api/host/v1/network.proto\x1a\x1aapi/host/v1/snapshot.proto\x1a\x14api/pod/v1/pod.proto\x1a\x17api/pod/v1/status.proto\x1a\x17api/pod/v1/stream.proto\x1a\x1eapi/snapshot/v1/manifest.proto\x1a\x1capi/snapshot/v1/source.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"9\n" +
+	"\x16api/host/v1/host.proto\x12\x0evmpool.host.v1\x1a\x16api/host/v1/move.proto\x1a\x19api/host/v1/network.proto\x1a\x1aapi/host/v1/snapshot.proto\x1a\x18api/host/v1/volume.proto\x1a\x14api/pod/v1/pod.proto\x1a\x17api/pod/v1/status.proto\x1a\x17api/pod/v1/stream.proto\x1a\x1eapi/snapshot/v1/manifest.proto\x1a\x1capi/snapshot/v1/source.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"9\n" +
 	"\x05Order\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x04R\x05epoch\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\"\xc3\x03\n" +
@@ -2259,7 +2627,7 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\bCapacity\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x122\n" +
 	"\aoffered\x18\x02 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\aoffered\x12,\n" +
-	"\x04used\x18\x03 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\x04used\"\xf1\x04\n" +
+	"\x04used\x18\x03 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\x04used\"\xac\x05\n" +
 	"\bHostInfo\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\"\n" +
 	"\farchitecture\x18\x02 \x01(\tR\farchitecture\x12<\n" +
@@ -2274,7 +2642,8 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	" \x01(\v2\x1c.vmpool.snapshot.v1.PlatformR\bplatform\x12\x16\n" +
 	"\x06bundle\x18\v \x01(\tR\x06bundle\x12?\n" +
 	"\ttemplates\x18\f \x03(\v2!.vmpool.snapshot.v1.TemplateShapeR\ttemplates\x12/\n" +
-	"\x05build\x18\r \x01(\v2\x19.vmpool.snapshot.v1.BuildR\x05build\x1a9\n" +
+	"\x05build\x18\r \x01(\v2\x19.vmpool.snapshot.v1.BuildR\x05build\x129\n" +
+	"\avolumes\x18\x0e \x01(\v2\x1f.vmpool.host.v1.VolumeInventoryR\avolumes\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"k\n" +
@@ -2316,7 +2685,7 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\bplatform\x18\x10 \x01(\v2\x1c.vmpool.snapshot.v1.PlatformR\bplatform\"H\n" +
 	"\bPodEvent\x12\x10\n" +
 	"\x03uid\x18\x01 \x01(\tR\x03uid\x12*\n" +
-	"\x05event\x18\x02 \x01(\v2\x14.vmpool.pod.v1.EventR\x05event\"\x83\x03\n" +
+	"\x05event\x18\x02 \x01(\v2\x14.vmpool.pod.v1.EventR\x05event\"\xb8\x03\n" +
 	"\x10EnsurePodRequest\x12+\n" +
 	"\x05order\x18\x01 \x01(\v2\x15.vmpool.host.v1.OrderR\x05order\x12\x1e\n" +
 	"\n" +
@@ -2327,7 +2696,8 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\arestore\x18\x05 \x01(\v2\x17.vmpool.host.v1.RestoreR\arestore\x122\n" +
 	"\x06shared\x18\x06 \x03(\v2\x1a.vmpool.snapshot.v1.SourceR\x06shared\x12/\n" +
 	"\amove_to\x18\a \x01(\v2\x16.vmpool.host.v1.MoveToR\x06moveTo\x124\n" +
-	"\bincoming\x18\b \x01(\v2\x18.vmpool.host.v1.IncomingR\bincoming\"|\n" +
+	"\bincoming\x18\b \x01(\v2\x18.vmpool.host.v1.IncomingR\bincoming\x123\n" +
+	"\avolumes\x18\t \x03(\v2\x19.vmpool.host.v1.VolumeUseR\avolumes\"|\n" +
 	"\x11EnsurePodResponse\x124\n" +
 	"\bcapacity\x18\x01 \x01(\v2\x18.vmpool.host.v1.CapacityR\bcapacity\x121\n" +
 	"\x06report\x18\x02 \x01(\v2\x19.vmpool.host.v1.PodReportR\x06report\"q\n" +
@@ -2411,7 +2781,29 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x128\n" +
 	"\bartifact\x18\x03 \x01(\v2\x1c.vmpool.snapshot.v1.ArtifactR\bartifact\"4\n" +
 	"\x14PushSnapshotResponse\x12\x1c\n" +
-	"\treference\x18\x01 \x01(\tR\treference*Z\n" +
+	"\treference\x18\x01 \x01(\tR\treference\"i\n" +
+	"\x12CloseVolumeRequest\x12+\n" +
+	"\x05order\x18\x01 \x01(\v2\x15.vmpool.host.v1.OrderR\x05order\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\"Z\n" +
+	"\x13CloseVolumeResponse\x12\x15\n" +
+	"\x06in_use\x18\x01 \x01(\bR\x05inUse\x12\x14\n" +
+	"\x05store\x18\x02 \x01(\tR\x05store\x12\x16\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\"\xce\x01\n" +
+	"\x11CopyVolumeRequest\x12+\n" +
+	"\x05order\x18\x01 \x01(\v2\x15.vmpool.host.v1.OrderR\x05order\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\x12\x16\n" +
+	"\x06closed\x18\x04 \x01(\bR\x06closed\x120\n" +
+	"\x04name\x18\x05 \x01(\v2\x1c.vmpool.host.v1.SnapshotNameR\x04name\x12\x1a\n" +
+	"\bprevious\x18\x06 \x01(\tR\bprevious\"P\n" +
+	"\x12CopyVolumeResponse\x12:\n" +
+	"\bsnapshot\x18\x01 \x01(\v2\x1e.vmpool.host.v1.SnapshotReportR\bsnapshot\"h\n" +
+	"\x11DropVolumeRequest\x12+\n" +
+	"\x05order\x18\x01 \x01(\v2\x15.vmpool.host.v1.OrderR\x05order\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\"\x14\n" +
+	"\x12DropVolumeResponse*Z\n" +
 	"\vAccelerator\x12\x1b\n" +
 	"\x17ACCELERATOR_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fACCELERATOR_KVM\x10\x01\x12\x19\n" +
@@ -2424,7 +2816,7 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\rVM_STATE_GONE\x10\x04\x12\x19\n" +
 	"\x15VM_STATE_NOT_RESTORED\x10\x05\x12\x15\n" +
 	"\x11VM_STATE_INCOMING\x10\x06\x12\x18\n" +
-	"\x14VM_STATE_HANDED_OVER\x10\a2\xf4\a\n" +
+	"\x14VM_STATE_HANDED_OVER\x10\a2\xf6\t\n" +
 	"\x04Host\x12F\n" +
 	"\x05Watch\x12\x1c.vmpool.host.v1.WatchRequest\x1a\x1d.vmpool.host.v1.WatchResponse0\x01\x12P\n" +
 	"\tEnsurePod\x12 .vmpool.host.v1.EnsurePodRequest\x1a!.vmpool.host.v1.EnsurePodResponse\x12P\n" +
@@ -2438,7 +2830,12 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"CapturePod\x12!.vmpool.host.v1.CapturePodRequest\x1a\".vmpool.host.v1.CapturePodResponse\x12Y\n" +
 	"\fHoldSnapshot\x12#.vmpool.host.v1.HoldSnapshotRequest\x1a$.vmpool.host.v1.HoldSnapshotResponse\x12Y\n" +
 	"\fDropSnapshot\x12#.vmpool.host.v1.DropSnapshotRequest\x1a$.vmpool.host.v1.DropSnapshotResponse\x12Y\n" +
-	"\fPushSnapshot\x12#.vmpool.host.v1.PushSnapshotRequest\x1a$.vmpool.host.v1.PushSnapshotResponseB-Z+github.com/vmpool/vmpool/api/host/v1;hostv1b\x06proto3"
+	"\fPushSnapshot\x12#.vmpool.host.v1.PushSnapshotRequest\x1a$.vmpool.host.v1.PushSnapshotResponse\x12V\n" +
+	"\vCloseVolume\x12\".vmpool.host.v1.CloseVolumeRequest\x1a#.vmpool.host.v1.CloseVolumeResponse\x12S\n" +
+	"\n" +
+	"CopyVolume\x12!.vmpool.host.v1.CopyVolumeRequest\x1a\".vmpool.host.v1.CopyVolumeResponse\x12S\n" +
+	"\n" +
+	"DropVolume\x12!.vmpool.host.v1.DropVolumeRequest\x1a\".vmpool.host.v1.DropVolumeResponseB-Z+github.com/vmpool/vmpool/api/host/v1;hostv1b\x06proto3"
 
 var (
 	file_api_host_v1_host_proto_rawDescOnce sync.Once
@@ -2453,7 +2850,7 @@ func file_api_host_v1_host_proto_rawDescGZIP() []byte {
 }
 
 var file_api_host_v1_host_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_api_host_v1_host_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
+var file_api_host_v1_host_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_api_host_v1_host_proto_goTypes = []any{
 	(Accelerator)(0),              // 0: vmpool.host.v1.Accelerator
 	(VMState)(0),                  // 1: vmpool.host.v1.VMState
@@ -2487,122 +2884,143 @@ var file_api_host_v1_host_proto_goTypes = []any{
 	(*DropSnapshotResponse)(nil),  // 29: vmpool.host.v1.DropSnapshotResponse
 	(*PushSnapshotRequest)(nil),   // 30: vmpool.host.v1.PushSnapshotRequest
 	(*PushSnapshotResponse)(nil),  // 31: vmpool.host.v1.PushSnapshotResponse
-	nil,                           // 32: vmpool.host.v1.HostInfo.LabelsEntry
-	(*StreamRequest_Open)(nil),    // 33: vmpool.host.v1.StreamRequest.Open
-	nil,                           // 34: vmpool.host.v1.ReadUsageResponse.PodsEntry
-	(*v1.Resources)(nil),          // 35: vmpool.pod.v1.Resources
-	(*v11.Platform)(nil),          // 36: vmpool.snapshot.v1.Platform
-	(*v11.TemplateShape)(nil),     // 37: vmpool.snapshot.v1.TemplateShape
-	(*v11.Build)(nil),             // 38: vmpool.snapshot.v1.Build
-	(*SnapshotReport)(nil),        // 39: vmpool.host.v1.SnapshotReport
-	(*v1.Status)(nil),             // 40: vmpool.pod.v1.Status
-	(*Suspension)(nil),            // 41: vmpool.host.v1.Suspension
-	(*MoveReport)(nil),            // 42: vmpool.host.v1.MoveReport
-	(*v1.Event)(nil),              // 43: vmpool.pod.v1.Event
-	(*v1.Pod)(nil),                // 44: vmpool.pod.v1.Pod
-	(*Save)(nil),                  // 45: vmpool.host.v1.Save
-	(*Restore)(nil),               // 46: vmpool.host.v1.Restore
-	(*v11.Source)(nil),            // 47: vmpool.snapshot.v1.Source
-	(*MoveTo)(nil),                // 48: vmpool.host.v1.MoveTo
-	(*Incoming)(nil),              // 49: vmpool.host.v1.Incoming
-	(*Routes)(nil),                // 50: vmpool.host.v1.Routes
-	(*Cluster)(nil),               // 51: vmpool.host.v1.Cluster
-	(*timestamppb.Timestamp)(nil), // 52: google.protobuf.Timestamp
-	(*v1.StreamInput)(nil),        // 53: vmpool.pod.v1.StreamInput
-	(*v1.ComputeUsage)(nil),       // 54: vmpool.pod.v1.ComputeUsage
-	(*v1.FilesystemUsage)(nil),    // 55: vmpool.pod.v1.FilesystemUsage
-	(*SnapshotName)(nil),          // 56: vmpool.host.v1.SnapshotName
-	(*v11.Artifact)(nil),          // 57: vmpool.snapshot.v1.Artifact
-	(*v1.StreamTarget)(nil),       // 58: vmpool.pod.v1.StreamTarget
-	(*v1.Usage)(nil),              // 59: vmpool.pod.v1.Usage
-	(*v1.StreamOutput)(nil),       // 60: vmpool.pod.v1.StreamOutput
+	(*CloseVolumeRequest)(nil),    // 32: vmpool.host.v1.CloseVolumeRequest
+	(*CloseVolumeResponse)(nil),   // 33: vmpool.host.v1.CloseVolumeResponse
+	(*CopyVolumeRequest)(nil),     // 34: vmpool.host.v1.CopyVolumeRequest
+	(*CopyVolumeResponse)(nil),    // 35: vmpool.host.v1.CopyVolumeResponse
+	(*DropVolumeRequest)(nil),     // 36: vmpool.host.v1.DropVolumeRequest
+	(*DropVolumeResponse)(nil),    // 37: vmpool.host.v1.DropVolumeResponse
+	nil,                           // 38: vmpool.host.v1.HostInfo.LabelsEntry
+	(*StreamRequest_Open)(nil),    // 39: vmpool.host.v1.StreamRequest.Open
+	nil,                           // 40: vmpool.host.v1.ReadUsageResponse.PodsEntry
+	(*v1.Resources)(nil),          // 41: vmpool.pod.v1.Resources
+	(*v11.Platform)(nil),          // 42: vmpool.snapshot.v1.Platform
+	(*v11.TemplateShape)(nil),     // 43: vmpool.snapshot.v1.TemplateShape
+	(*v11.Build)(nil),             // 44: vmpool.snapshot.v1.Build
+	(*VolumeInventory)(nil),       // 45: vmpool.host.v1.VolumeInventory
+	(*SnapshotReport)(nil),        // 46: vmpool.host.v1.SnapshotReport
+	(*v1.Status)(nil),             // 47: vmpool.pod.v1.Status
+	(*Suspension)(nil),            // 48: vmpool.host.v1.Suspension
+	(*MoveReport)(nil),            // 49: vmpool.host.v1.MoveReport
+	(*v1.Event)(nil),              // 50: vmpool.pod.v1.Event
+	(*v1.Pod)(nil),                // 51: vmpool.pod.v1.Pod
+	(*Save)(nil),                  // 52: vmpool.host.v1.Save
+	(*Restore)(nil),               // 53: vmpool.host.v1.Restore
+	(*v11.Source)(nil),            // 54: vmpool.snapshot.v1.Source
+	(*MoveTo)(nil),                // 55: vmpool.host.v1.MoveTo
+	(*Incoming)(nil),              // 56: vmpool.host.v1.Incoming
+	(*VolumeUse)(nil),             // 57: vmpool.host.v1.VolumeUse
+	(*Routes)(nil),                // 58: vmpool.host.v1.Routes
+	(*Cluster)(nil),               // 59: vmpool.host.v1.Cluster
+	(*timestamppb.Timestamp)(nil), // 60: google.protobuf.Timestamp
+	(*v1.StreamInput)(nil),        // 61: vmpool.pod.v1.StreamInput
+	(*v1.ComputeUsage)(nil),       // 62: vmpool.pod.v1.ComputeUsage
+	(*v1.FilesystemUsage)(nil),    // 63: vmpool.pod.v1.FilesystemUsage
+	(*SnapshotName)(nil),          // 64: vmpool.host.v1.SnapshotName
+	(*v11.Artifact)(nil),          // 65: vmpool.snapshot.v1.Artifact
+	(*v1.StreamTarget)(nil),       // 66: vmpool.pod.v1.StreamTarget
+	(*v1.Usage)(nil),              // 67: vmpool.pod.v1.Usage
+	(*v1.StreamOutput)(nil),       // 68: vmpool.pod.v1.StreamOutput
 }
 var file_api_host_v1_host_proto_depIdxs = []int32{
 	2,  // 0: vmpool.host.v1.Refusal.reason:type_name -> vmpool.host.v1.Refusal.Reason
 	5,  // 1: vmpool.host.v1.Refusal.capacity:type_name -> vmpool.host.v1.Capacity
-	35, // 2: vmpool.host.v1.Capacity.offered:type_name -> vmpool.pod.v1.Resources
-	35, // 3: vmpool.host.v1.Capacity.used:type_name -> vmpool.pod.v1.Resources
-	32, // 4: vmpool.host.v1.HostInfo.labels:type_name -> vmpool.host.v1.HostInfo.LabelsEntry
+	41, // 2: vmpool.host.v1.Capacity.offered:type_name -> vmpool.pod.v1.Resources
+	41, // 3: vmpool.host.v1.Capacity.used:type_name -> vmpool.pod.v1.Resources
+	38, // 4: vmpool.host.v1.HostInfo.labels:type_name -> vmpool.host.v1.HostInfo.LabelsEntry
 	0,  // 5: vmpool.host.v1.HostInfo.accelerator:type_name -> vmpool.host.v1.Accelerator
-	35, // 6: vmpool.host.v1.HostInfo.set_aside:type_name -> vmpool.pod.v1.Resources
-	36, // 7: vmpool.host.v1.HostInfo.platform:type_name -> vmpool.snapshot.v1.Platform
-	37, // 8: vmpool.host.v1.HostInfo.templates:type_name -> vmpool.snapshot.v1.TemplateShape
-	38, // 9: vmpool.host.v1.HostInfo.build:type_name -> vmpool.snapshot.v1.Build
-	6,  // 10: vmpool.host.v1.WatchResponse.info:type_name -> vmpool.host.v1.HostInfo
-	5,  // 11: vmpool.host.v1.WatchResponse.capacity:type_name -> vmpool.host.v1.Capacity
-	9,  // 12: vmpool.host.v1.WatchResponse.pods:type_name -> vmpool.host.v1.PodReport
-	10, // 13: vmpool.host.v1.WatchResponse.events:type_name -> vmpool.host.v1.PodEvent
-	39, // 14: vmpool.host.v1.WatchResponse.snapshots:type_name -> vmpool.host.v1.SnapshotReport
-	35, // 15: vmpool.host.v1.PodReport.charge:type_name -> vmpool.pod.v1.Resources
-	1,  // 16: vmpool.host.v1.PodReport.vm_state:type_name -> vmpool.host.v1.VMState
-	40, // 17: vmpool.host.v1.PodReport.status:type_name -> vmpool.pod.v1.Status
-	41, // 18: vmpool.host.v1.PodReport.suspension:type_name -> vmpool.host.v1.Suspension
-	42, // 19: vmpool.host.v1.PodReport.move:type_name -> vmpool.host.v1.MoveReport
-	38, // 20: vmpool.host.v1.PodReport.build:type_name -> vmpool.snapshot.v1.Build
-	36, // 21: vmpool.host.v1.PodReport.platform:type_name -> vmpool.snapshot.v1.Platform
-	43, // 22: vmpool.host.v1.PodEvent.event:type_name -> vmpool.pod.v1.Event
-	3,  // 23: vmpool.host.v1.EnsurePodRequest.order:type_name -> vmpool.host.v1.Order
-	44, // 24: vmpool.host.v1.EnsurePodRequest.pod:type_name -> vmpool.pod.v1.Pod
-	45, // 25: vmpool.host.v1.EnsurePodRequest.suspend:type_name -> vmpool.host.v1.Save
-	46, // 26: vmpool.host.v1.EnsurePodRequest.restore:type_name -> vmpool.host.v1.Restore
-	47, // 27: vmpool.host.v1.EnsurePodRequest.shared:type_name -> vmpool.snapshot.v1.Source
-	48, // 28: vmpool.host.v1.EnsurePodRequest.move_to:type_name -> vmpool.host.v1.MoveTo
-	49, // 29: vmpool.host.v1.EnsurePodRequest.incoming:type_name -> vmpool.host.v1.Incoming
-	5,  // 30: vmpool.host.v1.EnsurePodResponse.capacity:type_name -> vmpool.host.v1.Capacity
-	9,  // 31: vmpool.host.v1.EnsurePodResponse.report:type_name -> vmpool.host.v1.PodReport
-	3,  // 32: vmpool.host.v1.RemovePodRequest.order:type_name -> vmpool.host.v1.Order
-	5,  // 33: vmpool.host.v1.RemovePodResponse.capacity:type_name -> vmpool.host.v1.Capacity
-	3,  // 34: vmpool.host.v1.SetRoutesRequest.order:type_name -> vmpool.host.v1.Order
-	50, // 35: vmpool.host.v1.SetRoutesRequest.routes:type_name -> vmpool.host.v1.Routes
-	3,  // 36: vmpool.host.v1.UpdateClusterRequest.order:type_name -> vmpool.host.v1.Order
-	51, // 37: vmpool.host.v1.UpdateClusterRequest.changed:type_name -> vmpool.host.v1.Cluster
-	52, // 38: vmpool.host.v1.ReadLogRequest.since:type_name -> google.protobuf.Timestamp
-	33, // 39: vmpool.host.v1.StreamRequest.open:type_name -> vmpool.host.v1.StreamRequest.Open
-	53, // 40: vmpool.host.v1.StreamRequest.input:type_name -> vmpool.pod.v1.StreamInput
-	34, // 41: vmpool.host.v1.ReadUsageResponse.pods:type_name -> vmpool.host.v1.ReadUsageResponse.PodsEntry
-	54, // 42: vmpool.host.v1.ReadUsageResponse.vms:type_name -> vmpool.pod.v1.ComputeUsage
-	55, // 43: vmpool.host.v1.ReadUsageResponse.state_filesystem:type_name -> vmpool.pod.v1.FilesystemUsage
-	3,  // 44: vmpool.host.v1.CapturePodRequest.order:type_name -> vmpool.host.v1.Order
-	45, // 45: vmpool.host.v1.CapturePodRequest.save:type_name -> vmpool.host.v1.Save
-	39, // 46: vmpool.host.v1.CapturePodResponse.snapshot:type_name -> vmpool.host.v1.SnapshotReport
-	3,  // 47: vmpool.host.v1.HoldSnapshotRequest.order:type_name -> vmpool.host.v1.Order
-	56, // 48: vmpool.host.v1.HoldSnapshotRequest.name:type_name -> vmpool.host.v1.SnapshotName
-	47, // 49: vmpool.host.v1.HoldSnapshotRequest.source:type_name -> vmpool.snapshot.v1.Source
-	39, // 50: vmpool.host.v1.HoldSnapshotResponse.snapshot:type_name -> vmpool.host.v1.SnapshotReport
-	3,  // 51: vmpool.host.v1.DropSnapshotRequest.order:type_name -> vmpool.host.v1.Order
-	3,  // 52: vmpool.host.v1.PushSnapshotRequest.order:type_name -> vmpool.host.v1.Order
-	57, // 53: vmpool.host.v1.PushSnapshotRequest.artifact:type_name -> vmpool.snapshot.v1.Artifact
-	58, // 54: vmpool.host.v1.StreamRequest.Open.target:type_name -> vmpool.pod.v1.StreamTarget
-	59, // 55: vmpool.host.v1.ReadUsageResponse.PodsEntry.value:type_name -> vmpool.pod.v1.Usage
-	7,  // 56: vmpool.host.v1.Host.Watch:input_type -> vmpool.host.v1.WatchRequest
-	11, // 57: vmpool.host.v1.Host.EnsurePod:input_type -> vmpool.host.v1.EnsurePodRequest
-	13, // 58: vmpool.host.v1.Host.RemovePod:input_type -> vmpool.host.v1.RemovePodRequest
-	15, // 59: vmpool.host.v1.Host.SetRoutes:input_type -> vmpool.host.v1.SetRoutesRequest
-	17, // 60: vmpool.host.v1.Host.UpdateCluster:input_type -> vmpool.host.v1.UpdateClusterRequest
-	19, // 61: vmpool.host.v1.Host.ReadLog:input_type -> vmpool.host.v1.ReadLogRequest
-	21, // 62: vmpool.host.v1.Host.Stream:input_type -> vmpool.host.v1.StreamRequest
-	22, // 63: vmpool.host.v1.Host.ReadUsage:input_type -> vmpool.host.v1.ReadUsageRequest
-	24, // 64: vmpool.host.v1.Host.CapturePod:input_type -> vmpool.host.v1.CapturePodRequest
-	26, // 65: vmpool.host.v1.Host.HoldSnapshot:input_type -> vmpool.host.v1.HoldSnapshotRequest
-	28, // 66: vmpool.host.v1.Host.DropSnapshot:input_type -> vmpool.host.v1.DropSnapshotRequest
-	30, // 67: vmpool.host.v1.Host.PushSnapshot:input_type -> vmpool.host.v1.PushSnapshotRequest
-	8,  // 68: vmpool.host.v1.Host.Watch:output_type -> vmpool.host.v1.WatchResponse
-	12, // 69: vmpool.host.v1.Host.EnsurePod:output_type -> vmpool.host.v1.EnsurePodResponse
-	14, // 70: vmpool.host.v1.Host.RemovePod:output_type -> vmpool.host.v1.RemovePodResponse
-	16, // 71: vmpool.host.v1.Host.SetRoutes:output_type -> vmpool.host.v1.SetRoutesResponse
-	18, // 72: vmpool.host.v1.Host.UpdateCluster:output_type -> vmpool.host.v1.UpdateClusterResponse
-	20, // 73: vmpool.host.v1.Host.ReadLog:output_type -> vmpool.host.v1.ReadLogResponse
-	60, // 74: vmpool.host.v1.Host.Stream:output_type -> vmpool.pod.v1.StreamOutput
-	23, // 75: vmpool.host.v1.Host.ReadUsage:output_type -> vmpool.host.v1.ReadUsageResponse
-	25, // 76: vmpool.host.v1.Host.CapturePod:output_type -> vmpool.host.v1.CapturePodResponse
-	27, // 77: vmpool.host.v1.Host.HoldSnapshot:output_type -> vmpool.host.v1.HoldSnapshotResponse
-	29, // 78: vmpool.host.v1.Host.DropSnapshot:output_type -> vmpool.host.v1.DropSnapshotResponse
-	31, // 79: vmpool.host.v1.Host.PushSnapshot:output_type -> vmpool.host.v1.PushSnapshotResponse
-	68, // [68:80] is the sub-list for method output_type
-	56, // [56:68] is the sub-list for method input_type
-	56, // [56:56] is the sub-list for extension type_name
-	56, // [56:56] is the sub-list for extension extendee
-	0,  // [0:56] is the sub-list for field type_name
+	41, // 6: vmpool.host.v1.HostInfo.set_aside:type_name -> vmpool.pod.v1.Resources
+	42, // 7: vmpool.host.v1.HostInfo.platform:type_name -> vmpool.snapshot.v1.Platform
+	43, // 8: vmpool.host.v1.HostInfo.templates:type_name -> vmpool.snapshot.v1.TemplateShape
+	44, // 9: vmpool.host.v1.HostInfo.build:type_name -> vmpool.snapshot.v1.Build
+	45, // 10: vmpool.host.v1.HostInfo.volumes:type_name -> vmpool.host.v1.VolumeInventory
+	6,  // 11: vmpool.host.v1.WatchResponse.info:type_name -> vmpool.host.v1.HostInfo
+	5,  // 12: vmpool.host.v1.WatchResponse.capacity:type_name -> vmpool.host.v1.Capacity
+	9,  // 13: vmpool.host.v1.WatchResponse.pods:type_name -> vmpool.host.v1.PodReport
+	10, // 14: vmpool.host.v1.WatchResponse.events:type_name -> vmpool.host.v1.PodEvent
+	46, // 15: vmpool.host.v1.WatchResponse.snapshots:type_name -> vmpool.host.v1.SnapshotReport
+	41, // 16: vmpool.host.v1.PodReport.charge:type_name -> vmpool.pod.v1.Resources
+	1,  // 17: vmpool.host.v1.PodReport.vm_state:type_name -> vmpool.host.v1.VMState
+	47, // 18: vmpool.host.v1.PodReport.status:type_name -> vmpool.pod.v1.Status
+	48, // 19: vmpool.host.v1.PodReport.suspension:type_name -> vmpool.host.v1.Suspension
+	49, // 20: vmpool.host.v1.PodReport.move:type_name -> vmpool.host.v1.MoveReport
+	44, // 21: vmpool.host.v1.PodReport.build:type_name -> vmpool.snapshot.v1.Build
+	42, // 22: vmpool.host.v1.PodReport.platform:type_name -> vmpool.snapshot.v1.Platform
+	50, // 23: vmpool.host.v1.PodEvent.event:type_name -> vmpool.pod.v1.Event
+	3,  // 24: vmpool.host.v1.EnsurePodRequest.order:type_name -> vmpool.host.v1.Order
+	51, // 25: vmpool.host.v1.EnsurePodRequest.pod:type_name -> vmpool.pod.v1.Pod
+	52, // 26: vmpool.host.v1.EnsurePodRequest.suspend:type_name -> vmpool.host.v1.Save
+	53, // 27: vmpool.host.v1.EnsurePodRequest.restore:type_name -> vmpool.host.v1.Restore
+	54, // 28: vmpool.host.v1.EnsurePodRequest.shared:type_name -> vmpool.snapshot.v1.Source
+	55, // 29: vmpool.host.v1.EnsurePodRequest.move_to:type_name -> vmpool.host.v1.MoveTo
+	56, // 30: vmpool.host.v1.EnsurePodRequest.incoming:type_name -> vmpool.host.v1.Incoming
+	57, // 31: vmpool.host.v1.EnsurePodRequest.volumes:type_name -> vmpool.host.v1.VolumeUse
+	5,  // 32: vmpool.host.v1.EnsurePodResponse.capacity:type_name -> vmpool.host.v1.Capacity
+	9,  // 33: vmpool.host.v1.EnsurePodResponse.report:type_name -> vmpool.host.v1.PodReport
+	3,  // 34: vmpool.host.v1.RemovePodRequest.order:type_name -> vmpool.host.v1.Order
+	5,  // 35: vmpool.host.v1.RemovePodResponse.capacity:type_name -> vmpool.host.v1.Capacity
+	3,  // 36: vmpool.host.v1.SetRoutesRequest.order:type_name -> vmpool.host.v1.Order
+	58, // 37: vmpool.host.v1.SetRoutesRequest.routes:type_name -> vmpool.host.v1.Routes
+	3,  // 38: vmpool.host.v1.UpdateClusterRequest.order:type_name -> vmpool.host.v1.Order
+	59, // 39: vmpool.host.v1.UpdateClusterRequest.changed:type_name -> vmpool.host.v1.Cluster
+	60, // 40: vmpool.host.v1.ReadLogRequest.since:type_name -> google.protobuf.Timestamp
+	39, // 41: vmpool.host.v1.StreamRequest.open:type_name -> vmpool.host.v1.StreamRequest.Open
+	61, // 42: vmpool.host.v1.StreamRequest.input:type_name -> vmpool.pod.v1.StreamInput
+	40, // 43: vmpool.host.v1.ReadUsageResponse.pods:type_name -> vmpool.host.v1.ReadUsageResponse.PodsEntry
+	62, // 44: vmpool.host.v1.ReadUsageResponse.vms:type_name -> vmpool.pod.v1.ComputeUsage
+	63, // 45: vmpool.host.v1.ReadUsageResponse.state_filesystem:type_name -> vmpool.pod.v1.FilesystemUsage
+	3,  // 46: vmpool.host.v1.CapturePodRequest.order:type_name -> vmpool.host.v1.Order
+	52, // 47: vmpool.host.v1.CapturePodRequest.save:type_name -> vmpool.host.v1.Save
+	46, // 48: vmpool.host.v1.CapturePodResponse.snapshot:type_name -> vmpool.host.v1.SnapshotReport
+	3,  // 49: vmpool.host.v1.HoldSnapshotRequest.order:type_name -> vmpool.host.v1.Order
+	64, // 50: vmpool.host.v1.HoldSnapshotRequest.name:type_name -> vmpool.host.v1.SnapshotName
+	54, // 51: vmpool.host.v1.HoldSnapshotRequest.source:type_name -> vmpool.snapshot.v1.Source
+	46, // 52: vmpool.host.v1.HoldSnapshotResponse.snapshot:type_name -> vmpool.host.v1.SnapshotReport
+	3,  // 53: vmpool.host.v1.DropSnapshotRequest.order:type_name -> vmpool.host.v1.Order
+	3,  // 54: vmpool.host.v1.PushSnapshotRequest.order:type_name -> vmpool.host.v1.Order
+	65, // 55: vmpool.host.v1.PushSnapshotRequest.artifact:type_name -> vmpool.snapshot.v1.Artifact
+	3,  // 56: vmpool.host.v1.CloseVolumeRequest.order:type_name -> vmpool.host.v1.Order
+	3,  // 57: vmpool.host.v1.CopyVolumeRequest.order:type_name -> vmpool.host.v1.Order
+	64, // 58: vmpool.host.v1.CopyVolumeRequest.name:type_name -> vmpool.host.v1.SnapshotName
+	46, // 59: vmpool.host.v1.CopyVolumeResponse.snapshot:type_name -> vmpool.host.v1.SnapshotReport
+	3,  // 60: vmpool.host.v1.DropVolumeRequest.order:type_name -> vmpool.host.v1.Order
+	66, // 61: vmpool.host.v1.StreamRequest.Open.target:type_name -> vmpool.pod.v1.StreamTarget
+	67, // 62: vmpool.host.v1.ReadUsageResponse.PodsEntry.value:type_name -> vmpool.pod.v1.Usage
+	7,  // 63: vmpool.host.v1.Host.Watch:input_type -> vmpool.host.v1.WatchRequest
+	11, // 64: vmpool.host.v1.Host.EnsurePod:input_type -> vmpool.host.v1.EnsurePodRequest
+	13, // 65: vmpool.host.v1.Host.RemovePod:input_type -> vmpool.host.v1.RemovePodRequest
+	15, // 66: vmpool.host.v1.Host.SetRoutes:input_type -> vmpool.host.v1.SetRoutesRequest
+	17, // 67: vmpool.host.v1.Host.UpdateCluster:input_type -> vmpool.host.v1.UpdateClusterRequest
+	19, // 68: vmpool.host.v1.Host.ReadLog:input_type -> vmpool.host.v1.ReadLogRequest
+	21, // 69: vmpool.host.v1.Host.Stream:input_type -> vmpool.host.v1.StreamRequest
+	22, // 70: vmpool.host.v1.Host.ReadUsage:input_type -> vmpool.host.v1.ReadUsageRequest
+	24, // 71: vmpool.host.v1.Host.CapturePod:input_type -> vmpool.host.v1.CapturePodRequest
+	26, // 72: vmpool.host.v1.Host.HoldSnapshot:input_type -> vmpool.host.v1.HoldSnapshotRequest
+	28, // 73: vmpool.host.v1.Host.DropSnapshot:input_type -> vmpool.host.v1.DropSnapshotRequest
+	30, // 74: vmpool.host.v1.Host.PushSnapshot:input_type -> vmpool.host.v1.PushSnapshotRequest
+	32, // 75: vmpool.host.v1.Host.CloseVolume:input_type -> vmpool.host.v1.CloseVolumeRequest
+	34, // 76: vmpool.host.v1.Host.CopyVolume:input_type -> vmpool.host.v1.CopyVolumeRequest
+	36, // 77: vmpool.host.v1.Host.DropVolume:input_type -> vmpool.host.v1.DropVolumeRequest
+	8,  // 78: vmpool.host.v1.Host.Watch:output_type -> vmpool.host.v1.WatchResponse
+	12, // 79: vmpool.host.v1.Host.EnsurePod:output_type -> vmpool.host.v1.EnsurePodResponse
+	14, // 80: vmpool.host.v1.Host.RemovePod:output_type -> vmpool.host.v1.RemovePodResponse
+	16, // 81: vmpool.host.v1.Host.SetRoutes:output_type -> vmpool.host.v1.SetRoutesResponse
+	18, // 82: vmpool.host.v1.Host.UpdateCluster:output_type -> vmpool.host.v1.UpdateClusterResponse
+	20, // 83: vmpool.host.v1.Host.ReadLog:output_type -> vmpool.host.v1.ReadLogResponse
+	68, // 84: vmpool.host.v1.Host.Stream:output_type -> vmpool.pod.v1.StreamOutput
+	23, // 85: vmpool.host.v1.Host.ReadUsage:output_type -> vmpool.host.v1.ReadUsageResponse
+	25, // 86: vmpool.host.v1.Host.CapturePod:output_type -> vmpool.host.v1.CapturePodResponse
+	27, // 87: vmpool.host.v1.Host.HoldSnapshot:output_type -> vmpool.host.v1.HoldSnapshotResponse
+	29, // 88: vmpool.host.v1.Host.DropSnapshot:output_type -> vmpool.host.v1.DropSnapshotResponse
+	31, // 89: vmpool.host.v1.Host.PushSnapshot:output_type -> vmpool.host.v1.PushSnapshotResponse
+	33, // 90: vmpool.host.v1.Host.CloseVolume:output_type -> vmpool.host.v1.CloseVolumeResponse
+	35, // 91: vmpool.host.v1.Host.CopyVolume:output_type -> vmpool.host.v1.CopyVolumeResponse
+	37, // 92: vmpool.host.v1.Host.DropVolume:output_type -> vmpool.host.v1.DropVolumeResponse
+	78, // [78:93] is the sub-list for method output_type
+	63, // [63:78] is the sub-list for method input_type
+	63, // [63:63] is the sub-list for extension type_name
+	63, // [63:63] is the sub-list for extension extendee
+	0,  // [0:63] is the sub-list for field type_name
 }
 
 func init() { file_api_host_v1_host_proto_init() }
@@ -2613,6 +3031,7 @@ func file_api_host_v1_host_proto_init() {
 	file_api_host_v1_move_proto_init()
 	file_api_host_v1_network_proto_init()
 	file_api_host_v1_snapshot_proto_init()
+	file_api_host_v1_volume_proto_init()
 	file_api_host_v1_host_proto_msgTypes[16].OneofWrappers = []any{}
 	file_api_host_v1_host_proto_msgTypes[18].OneofWrappers = []any{
 		(*StreamRequest_Open_)(nil),
@@ -2624,7 +3043,7 @@ func file_api_host_v1_host_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_host_v1_host_proto_rawDesc), len(file_api_host_v1_host_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   32,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -34,6 +34,9 @@ const (
 	Host_HoldSnapshot_FullMethodName  = "/vmpool.host.v1.Host/HoldSnapshot"
 	Host_DropSnapshot_FullMethodName  = "/vmpool.host.v1.Host/DropSnapshot"
 	Host_PushSnapshot_FullMethodName  = "/vmpool.host.v1.Host/PushSnapshot"
+	Host_CloseVolume_FullMethodName   = "/vmpool.host.v1.Host/CloseVolume"
+	Host_CopyVolume_FullMethodName    = "/vmpool.host.v1.Host/CopyVolume"
+	Host_DropVolume_FullMethodName    = "/vmpool.host.v1.Host/DropVolume"
 )
 
 // HostClient is the client API for Host service.
@@ -68,6 +71,13 @@ type HostClient interface {
 	DropSnapshot(ctx context.Context, in *DropSnapshotRequest, opts ...grpc.CallOption) (*DropSnapshotResponse, error)
 	// PushSnapshot copies a snapshot that the host holds to a registry.
 	PushSnapshot(ctx context.Context, in *PushSnapshotRequest, opts ...grpc.CallOption) (*PushSnapshotResponse, error)
+	// CloseVolume makes sure that no use of a volume up to a serial writes from now on, and says
+	// which was the last to begin.
+	CloseVolume(ctx context.Context, in *CloseVolumeRequest, opts ...grpc.CallOption) (*CloseVolumeResponse, error)
+	// CopyVolume stores a volume's disk as a snapshot, and returns as CapturePod does.
+	CopyVolume(ctx context.Context, in *CopyVolumeRequest, opts ...grpc.CallOption) (*CopyVolumeResponse, error)
+	// DropVolume deletes a volume's disk, unless another use has begun on it. It fails while a pod has it.
+	DropVolume(ctx context.Context, in *DropVolumeRequest, opts ...grpc.CallOption) (*DropVolumeResponse, error)
 }
 
 type hostClient struct {
@@ -222,6 +232,36 @@ func (c *hostClient) PushSnapshot(ctx context.Context, in *PushSnapshotRequest, 
 	return out, nil
 }
 
+func (c *hostClient) CloseVolume(ctx context.Context, in *CloseVolumeRequest, opts ...grpc.CallOption) (*CloseVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CloseVolumeResponse)
+	err := c.cc.Invoke(ctx, Host_CloseVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hostClient) CopyVolume(ctx context.Context, in *CopyVolumeRequest, opts ...grpc.CallOption) (*CopyVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CopyVolumeResponse)
+	err := c.cc.Invoke(ctx, Host_CopyVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *hostClient) DropVolume(ctx context.Context, in *DropVolumeRequest, opts ...grpc.CallOption) (*DropVolumeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(DropVolumeResponse)
+	err := c.cc.Invoke(ctx, Host_DropVolume_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // HostServer is the server API for Host service.
 // All implementations must embed UnimplementedHostServer
 // for forward compatibility.
@@ -254,6 +294,13 @@ type HostServer interface {
 	DropSnapshot(context.Context, *DropSnapshotRequest) (*DropSnapshotResponse, error)
 	// PushSnapshot copies a snapshot that the host holds to a registry.
 	PushSnapshot(context.Context, *PushSnapshotRequest) (*PushSnapshotResponse, error)
+	// CloseVolume makes sure that no use of a volume up to a serial writes from now on, and says
+	// which was the last to begin.
+	CloseVolume(context.Context, *CloseVolumeRequest) (*CloseVolumeResponse, error)
+	// CopyVolume stores a volume's disk as a snapshot, and returns as CapturePod does.
+	CopyVolume(context.Context, *CopyVolumeRequest) (*CopyVolumeResponse, error)
+	// DropVolume deletes a volume's disk, unless another use has begun on it. It fails while a pod has it.
+	DropVolume(context.Context, *DropVolumeRequest) (*DropVolumeResponse, error)
 	mustEmbedUnimplementedHostServer()
 }
 
@@ -299,6 +346,15 @@ func (UnimplementedHostServer) DropSnapshot(context.Context, *DropSnapshotReques
 }
 func (UnimplementedHostServer) PushSnapshot(context.Context, *PushSnapshotRequest) (*PushSnapshotResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PushSnapshot not implemented")
+}
+func (UnimplementedHostServer) CloseVolume(context.Context, *CloseVolumeRequest) (*CloseVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CloseVolume not implemented")
+}
+func (UnimplementedHostServer) CopyVolume(context.Context, *CopyVolumeRequest) (*CopyVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CopyVolume not implemented")
+}
+func (UnimplementedHostServer) DropVolume(context.Context, *DropVolumeRequest) (*DropVolumeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method DropVolume not implemented")
 }
 func (UnimplementedHostServer) mustEmbedUnimplementedHostServer() {}
 func (UnimplementedHostServer) testEmbeddedByValue()              {}
@@ -501,6 +557,60 @@ func _Host_PushSnapshot_Handler(srv interface{}, ctx context.Context, dec func(i
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Host_CloseVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CloseVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).CloseVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_CloseVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).CloseVolume(ctx, req.(*CloseVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Host_CopyVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CopyVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).CopyVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_CopyVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).CopyVolume(ctx, req.(*CopyVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Host_DropVolume_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(DropVolumeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(HostServer).DropVolume(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Host_DropVolume_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(HostServer).DropVolume(ctx, req.(*DropVolumeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Host_ServiceDesc is the grpc.ServiceDesc for Host service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -539,6 +649,18 @@ var Host_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "PushSnapshot",
 			Handler:    _Host_PushSnapshot_Handler,
+		},
+		{
+			MethodName: "CloseVolume",
+			Handler:    _Host_CloseVolume_Handler,
+		},
+		{
+			MethodName: "CopyVolume",
+			Handler:    _Host_CopyVolume_Handler,
+		},
+		{
+			MethodName: "DropVolume",
+			Handler:    _Host_DropVolume_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

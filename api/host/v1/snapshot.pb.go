@@ -22,13 +22,14 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// The object that keeps the snapshot: a sleeping pod or a VMSnapshot.
+// The object that keeps the snapshot: a sleeping pod, a VMSnapshot or a PersistentVolume.
 type SnapshotName_OwnerKind int32
 
 const (
 	SnapshotName_OWNER_KIND_UNSPECIFIED SnapshotName_OwnerKind = 0
 	SnapshotName_OWNER_KIND_POD         SnapshotName_OwnerKind = 1
 	SnapshotName_OWNER_KIND_VM_SNAPSHOT SnapshotName_OwnerKind = 2
+	SnapshotName_OWNER_KIND_VOLUME      SnapshotName_OwnerKind = 3
 )
 
 // Enum value maps for SnapshotName_OwnerKind.
@@ -37,11 +38,13 @@ var (
 		0: "OWNER_KIND_UNSPECIFIED",
 		1: "OWNER_KIND_POD",
 		2: "OWNER_KIND_VM_SNAPSHOT",
+		3: "OWNER_KIND_VOLUME",
 	}
 	SnapshotName_OwnerKind_value = map[string]int32{
 		"OWNER_KIND_UNSPECIFIED": 0,
 		"OWNER_KIND_POD":         1,
 		"OWNER_KIND_VM_SNAPSHOT": 2,
+		"OWNER_KIND_VOLUME":      3,
 	}
 )
 
@@ -445,7 +448,7 @@ var File_api_host_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_api_host_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1aapi/host/v1/snapshot.proto\x12\x0evmpool.host.v1\x1a\x1eapi/snapshot/v1/manifest.proto\x1a\x1capi/snapshot/v1/source.proto\"\x98\x02\n" +
+	"\x1aapi/host/v1/snapshot.proto\x12\x0evmpool.host.v1\x1a\x1eapi/snapshot/v1/manifest.proto\x1a\x1capi/snapshot/v1/source.proto\"\xaf\x02\n" +
 	"\fSnapshotName\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12E\n" +
 	"\n" +
@@ -453,11 +456,12 @@ const file_api_host_v1_snapshot_proto_rawDesc = "" +
 	"\tnamespace\x18\x03 \x01(\tR\tnamespace\x12\x1d\n" +
 	"\n" +
 	"owner_name\x18\x04 \x01(\tR\townerName\x12\x1b\n" +
-	"\towner_uid\x18\x05 \x01(\tR\bownerUid\"W\n" +
+	"\towner_uid\x18\x05 \x01(\tR\bownerUid\"n\n" +
 	"\tOwnerKind\x12\x1a\n" +
 	"\x16OWNER_KIND_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eOWNER_KIND_POD\x10\x01\x12\x1a\n" +
-	"\x16OWNER_KIND_VM_SNAPSHOT\x10\x02\"\xcd\x01\n" +
+	"\x16OWNER_KIND_VM_SNAPSHOT\x10\x02\x12\x15\n" +
+	"\x11OWNER_KIND_VOLUME\x10\x03\"\xcd\x01\n" +
 	"\x0eSnapshotReport\x120\n" +
 	"\x04name\x18\x01 \x01(\v2\x1c.vmpool.host.v1.SnapshotNameR\x04name\x12\x1a\n" +
 	"\bmanifest\x18\x02 \x01(\tR\bmanifest\x122\n" +

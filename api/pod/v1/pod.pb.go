@@ -791,7 +791,8 @@ type Container struct {
 	// For an ephemeral container, the container whose PID namespace it joins.
 	TargetContainer string `protobuf:"bytes,22,opt,name=target_container,json=targetContainer,proto3" json:"target_container,omitempty"`
 	// Why the leader could not resolve this container. It waits with CreateContainerConfigError.
-	ConfigError   string `protobuf:"bytes,23,opt,name=config_error,json=configError,proto3" json:"config_error,omitempty"`
+	ConfigError   string    `protobuf:"bytes,23,opt,name=config_error,json=configError,proto3" json:"config_error,omitempty"`
+	Devices       []*Device `protobuf:"bytes,24,rep,name=devices,proto3" json:"devices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -987,6 +988,66 @@ func (x *Container) GetConfigError() string {
 	return ""
 }
 
+func (x *Container) GetDevices() []*Device {
+	if x != nil {
+		return x.Devices
+	}
+	return nil
+}
+
+// Device gives a container a claim's disk as a block device.
+type Device struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        string                 `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	Path          string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Device) Reset() {
+	*x = Device{}
+	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Device) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Device) ProtoMessage() {}
+
+func (x *Device) ProtoReflect() protoreflect.Message {
+	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Device.ProtoReflect.Descriptor instead.
+func (*Device) Descriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Device) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *Device) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
 type EnvVar struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -998,7 +1059,7 @@ type EnvVar struct {
 
 func (x *EnvVar) Reset() {
 	*x = EnvVar{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1071,7 @@ func (x *EnvVar) String() string {
 func (*EnvVar) ProtoMessage() {}
 
 func (x *EnvVar) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[7]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1084,7 @@ func (x *EnvVar) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvVar.ProtoReflect.Descriptor instead.
 func (*EnvVar) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{7}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *EnvVar) GetName() string {
@@ -1053,7 +1114,7 @@ type Image struct {
 
 func (x *Image) Reset() {
 	*x = Image{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1065,7 +1126,7 @@ func (x *Image) String() string {
 func (*Image) ProtoMessage() {}
 
 func (x *Image) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1078,7 +1139,7 @@ func (x *Image) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Image.ProtoReflect.Descriptor instead.
 func (*Image) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Image) GetReference() string {
@@ -1114,7 +1175,7 @@ type RegistryCredential struct {
 
 func (x *RegistryCredential) Reset() {
 	*x = RegistryCredential{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1126,7 +1187,7 @@ func (x *RegistryCredential) String() string {
 func (*RegistryCredential) ProtoMessage() {}
 
 func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1139,7 +1200,7 @@ func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegistryCredential.ProtoReflect.Descriptor instead.
 func (*RegistryCredential) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RegistryCredential) GetUsername() string {
@@ -1185,7 +1246,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1197,7 +1258,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1210,7 +1271,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Mount) GetVolume() string {
@@ -1268,7 +1329,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1280,7 +1341,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1293,7 +1354,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Limits) GetMilliCpuRequest() int64 {
@@ -1347,7 +1408,7 @@ type Security struct {
 
 func (x *Security) Reset() {
 	*x = Security{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1359,7 +1420,7 @@ func (x *Security) String() string {
 func (*Security) ProtoMessage() {}
 
 func (x *Security) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1372,7 +1433,7 @@ func (x *Security) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Security.ProtoReflect.Descriptor instead.
 func (*Security) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Security) GetUser() uint32 {
@@ -1475,7 +1536,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1487,7 +1548,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1500,7 +1561,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Probe) GetAction() *Action {
@@ -1570,7 +1631,7 @@ type Action struct {
 
 func (x *Action) Reset() {
 	*x = Action{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1582,7 +1643,7 @@ func (x *Action) String() string {
 func (*Action) ProtoMessage() {}
 
 func (x *Action) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1595,7 +1656,7 @@ func (x *Action) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action.ProtoReflect.Descriptor instead.
 func (*Action) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Action) GetKind() isAction_Kind {
@@ -1707,6 +1768,7 @@ type Volume struct {
 	//
 	//	*Volume_EmptyDir
 	//	*Volume_Files
+	//	*Volume_Claim
 	Source        isVolume_Source `protobuf_oneof:"source"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1714,7 +1776,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1726,7 +1788,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1739,7 +1801,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Volume) GetName() string {
@@ -1774,6 +1836,15 @@ func (x *Volume) GetFiles() *Files {
 	return nil
 }
 
+func (x *Volume) GetClaim() *Claim {
+	if x != nil {
+		if x, ok := x.Source.(*Volume_Claim); ok {
+			return x.Claim
+		}
+	}
+	return nil
+}
+
 type isVolume_Source interface {
 	isVolume_Source()
 }
@@ -1786,9 +1857,78 @@ type Volume_Files struct {
 	Files *Files `protobuf:"bytes,3,opt,name=files,proto3,oneof"`
 }
 
+type Volume_Claim struct {
+	Claim *Claim `protobuf:"bytes,4,opt,name=claim,proto3,oneof"`
+}
+
 func (*Volume_EmptyDir) isVolume_Source() {}
 
 func (*Volume_Files) isVolume_Source() {}
+
+func (*Volume_Claim) isVolume_Source() {}
+
+// Claim is a persistent volume: a disk of its own, which the VM has from its start.
+type Claim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Containers get the disk itself. Otherwise it has an ext4 file system.
+	Block    bool `protobuf:"varint,1,opt,name=block,proto3" json:"block,omitempty"`
+	ReadOnly bool `protobuf:"varint,2,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// The files are given to the pod's fs_group only if the top directory is not yet.
+	GroupOnRootMismatch bool `protobuf:"varint,3,opt,name=group_on_root_mismatch,json=groupOnRootMismatch,proto3" json:"group_on_root_mismatch,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *Claim) GetBlock() bool {
+	if x != nil {
+		return x.Block
+	}
+	return false
+}
+
+func (x *Claim) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Claim) GetGroupOnRootMismatch() bool {
+	if x != nil {
+		return x.GroupOnRootMismatch
+	}
+	return false
+}
 
 type EmptyDir struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1801,7 +1941,7 @@ type EmptyDir struct {
 
 func (x *EmptyDir) Reset() {
 	*x = EmptyDir{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1813,7 +1953,7 @@ func (x *EmptyDir) String() string {
 func (*EmptyDir) ProtoMessage() {}
 
 func (x *EmptyDir) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1826,7 +1966,7 @@ func (x *EmptyDir) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmptyDir.ProtoReflect.Descriptor instead.
 func (*EmptyDir) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *EmptyDir) GetInMemory() bool {
@@ -1855,7 +1995,7 @@ type Files struct {
 
 func (x *Files) Reset() {
 	*x = Files{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +2007,7 @@ func (x *Files) String() string {
 func (*Files) ProtoMessage() {}
 
 func (x *Files) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +2020,7 @@ func (x *Files) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Files.ProtoReflect.Descriptor instead.
 func (*Files) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Files) GetFiles() []*File {
@@ -1910,7 +2050,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1922,7 +2062,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1935,7 +2075,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *File) GetPath() string {
@@ -1975,7 +2115,7 @@ type Action_Exec struct {
 
 func (x *Action_Exec) Reset() {
 	*x = Action_Exec{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1987,7 +2127,7 @@ func (x *Action_Exec) String() string {
 func (*Action_Exec) ProtoMessage() {}
 
 func (x *Action_Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2000,7 +2140,7 @@ func (x *Action_Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Exec.ProtoReflect.Descriptor instead.
 func (*Action_Exec) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 0}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 0}
 }
 
 func (x *Action_Exec) GetCommand() []string {
@@ -2020,7 +2160,7 @@ type Action_Header struct {
 
 func (x *Action_Header) Reset() {
 	*x = Action_Header{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2032,7 +2172,7 @@ func (x *Action_Header) String() string {
 func (*Action_Header) ProtoMessage() {}
 
 func (x *Action_Header) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2045,7 +2185,7 @@ func (x *Action_Header) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Header.ProtoReflect.Descriptor instead.
 func (*Action_Header) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 1}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 1}
 }
 
 func (x *Action_Header) GetName() string {
@@ -2075,7 +2215,7 @@ type Action_HTTP struct {
 
 func (x *Action_HTTP) Reset() {
 	*x = Action_HTTP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2087,7 +2227,7 @@ func (x *Action_HTTP) String() string {
 func (*Action_HTTP) ProtoMessage() {}
 
 func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2100,7 +2240,7 @@ func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_HTTP.ProtoReflect.Descriptor instead.
 func (*Action_HTTP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 2}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 2}
 }
 
 func (x *Action_HTTP) GetTls() bool {
@@ -2148,7 +2288,7 @@ type Action_TCP struct {
 
 func (x *Action_TCP) Reset() {
 	*x = Action_TCP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2160,7 +2300,7 @@ func (x *Action_TCP) String() string {
 func (*Action_TCP) ProtoMessage() {}
 
 func (x *Action_TCP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2173,7 +2313,7 @@ func (x *Action_TCP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_TCP.ProtoReflect.Descriptor instead.
 func (*Action_TCP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 3}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 3}
 }
 
 func (x *Action_TCP) GetHost() string {
@@ -2200,7 +2340,7 @@ type Action_GRPC struct {
 
 func (x *Action_GRPC) Reset() {
 	*x = Action_GRPC{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2212,7 +2352,7 @@ func (x *Action_GRPC) String() string {
 func (*Action_GRPC) ProtoMessage() {}
 
 func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2225,7 +2365,7 @@ func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_GRPC.ProtoReflect.Descriptor instead.
 func (*Action_GRPC) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14, 4}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 4}
 }
 
 func (x *Action_GRPC) GetPort() uint32 {
@@ -2299,7 +2439,7 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\aoptions\x18\x03 \x03(\tR\aoptions\x12*\n" +
 	"\x11inherit_from_host\x18\x04 \x01(\bR\x0finheritFromHost\x123\n" +
 	"\x13host_searches_after\x18\x05 \x01(\rH\x00R\x11hostSearchesAfter\x88\x01\x01B\x16\n" +
-	"\x14_host_searches_after\"\xd9\a\n" +
+	"\x14_host_searches_after\"\x8a\b\n" +
 	"\tContainer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x120\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x1c.vmpool.pod.v1.ContainerKindR\x04kind\x12*\n" +
@@ -2328,7 +2468,11 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"stdin_once\x18\x14 \x01(\bR\tstdinOnce\x12\x10\n" +
 	"\x03tty\x18\x15 \x01(\bR\x03tty\x12)\n" +
 	"\x10target_container\x18\x16 \x01(\tR\x0ftargetContainer\x12!\n" +
-	"\fconfig_error\x18\x17 \x01(\tR\vconfigError\"2\n" +
+	"\fconfig_error\x18\x17 \x01(\tR\vconfigError\x12/\n" +
+	"\adevices\x18\x18 \x03(\v2\x15.vmpool.pod.v1.DeviceR\adevices\"4\n" +
+	"\x06Device\x12\x16\n" +
+	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"2\n" +
 	"\x06EnvVar\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\"\xa6\x01\n" +
@@ -2404,12 +2548,17 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\x04GRPC\x12\x12\n" +
 	"\x04port\x18\x01 \x01(\rR\x04port\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aserviceB\x06\n" +
-	"\x04kind\"\x8c\x01\n" +
+	"\x04kind\"\xba\x01\n" +
 	"\x06Volume\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\tempty_dir\x18\x02 \x01(\v2\x17.vmpool.pod.v1.EmptyDirH\x00R\bemptyDir\x12,\n" +
-	"\x05files\x18\x03 \x01(\v2\x14.vmpool.pod.v1.FilesH\x00R\x05filesB\b\n" +
-	"\x06source\"Q\n" +
+	"\x05files\x18\x03 \x01(\v2\x14.vmpool.pod.v1.FilesH\x00R\x05files\x12,\n" +
+	"\x05claim\x18\x04 \x01(\v2\x14.vmpool.pod.v1.ClaimH\x00R\x05claimB\b\n" +
+	"\x06source\"o\n" +
+	"\x05Claim\x12\x14\n" +
+	"\x05block\x18\x01 \x01(\bR\x05block\x12\x1b\n" +
+	"\tread_only\x18\x02 \x01(\bR\breadOnly\x123\n" +
+	"\x16group_on_root_mismatch\x18\x03 \x01(\bR\x13groupOnRootMismatch\"Q\n" +
 	"\bEmptyDir\x12\x1b\n" +
 	"\tin_memory\x18\x01 \x01(\bR\binMemory\x12(\n" +
 	"\x10size_limit_bytes\x18\x02 \x01(\x03R\x0esizeLimitBytes\"U\n" +
@@ -2457,7 +2606,7 @@ func file_api_pod_v1_pod_proto_rawDescGZIP() []byte {
 }
 
 var file_api_pod_v1_pod_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_api_pod_v1_pod_proto_goTypes = []any{
 	(RestartPolicy)(0),            // 0: vmpool.pod.v1.RestartPolicy
 	(ContainerKind)(0),            // 1: vmpool.pod.v1.ContainerKind
@@ -2470,75 +2619,79 @@ var file_api_pod_v1_pod_proto_goTypes = []any{
 	(*Network)(nil),               // 8: vmpool.pod.v1.Network
 	(*Resolver)(nil),              // 9: vmpool.pod.v1.Resolver
 	(*Container)(nil),             // 10: vmpool.pod.v1.Container
-	(*EnvVar)(nil),                // 11: vmpool.pod.v1.EnvVar
-	(*Image)(nil),                 // 12: vmpool.pod.v1.Image
-	(*RegistryCredential)(nil),    // 13: vmpool.pod.v1.RegistryCredential
-	(*Mount)(nil),                 // 14: vmpool.pod.v1.Mount
-	(*Limits)(nil),                // 15: vmpool.pod.v1.Limits
-	(*Security)(nil),              // 16: vmpool.pod.v1.Security
-	(*Probe)(nil),                 // 17: vmpool.pod.v1.Probe
-	(*Action)(nil),                // 18: vmpool.pod.v1.Action
-	(*Volume)(nil),                // 19: vmpool.pod.v1.Volume
-	(*EmptyDir)(nil),              // 20: vmpool.pod.v1.EmptyDir
-	(*Files)(nil),                 // 21: vmpool.pod.v1.Files
-	(*File)(nil),                  // 22: vmpool.pod.v1.File
-	nil,                           // 23: vmpool.pod.v1.Pod.SysctlsEntry
-	(*Action_Exec)(nil),           // 24: vmpool.pod.v1.Action.Exec
-	(*Action_Header)(nil),         // 25: vmpool.pod.v1.Action.Header
-	(*Action_HTTP)(nil),           // 26: vmpool.pod.v1.Action.HTTP
-	(*Action_TCP)(nil),            // 27: vmpool.pod.v1.Action.TCP
-	(*Action_GRPC)(nil),           // 28: vmpool.pod.v1.Action.GRPC
-	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
-	(*NetworkPolicy)(nil),         // 31: vmpool.pod.v1.NetworkPolicy
+	(*Device)(nil),                // 11: vmpool.pod.v1.Device
+	(*EnvVar)(nil),                // 12: vmpool.pod.v1.EnvVar
+	(*Image)(nil),                 // 13: vmpool.pod.v1.Image
+	(*RegistryCredential)(nil),    // 14: vmpool.pod.v1.RegistryCredential
+	(*Mount)(nil),                 // 15: vmpool.pod.v1.Mount
+	(*Limits)(nil),                // 16: vmpool.pod.v1.Limits
+	(*Security)(nil),              // 17: vmpool.pod.v1.Security
+	(*Probe)(nil),                 // 18: vmpool.pod.v1.Probe
+	(*Action)(nil),                // 19: vmpool.pod.v1.Action
+	(*Volume)(nil),                // 20: vmpool.pod.v1.Volume
+	(*Claim)(nil),                 // 21: vmpool.pod.v1.Claim
+	(*EmptyDir)(nil),              // 22: vmpool.pod.v1.EmptyDir
+	(*Files)(nil),                 // 23: vmpool.pod.v1.Files
+	(*File)(nil),                  // 24: vmpool.pod.v1.File
+	nil,                           // 25: vmpool.pod.v1.Pod.SysctlsEntry
+	(*Action_Exec)(nil),           // 26: vmpool.pod.v1.Action.Exec
+	(*Action_Header)(nil),         // 27: vmpool.pod.v1.Action.Header
+	(*Action_HTTP)(nil),           // 28: vmpool.pod.v1.Action.HTTP
+	(*Action_TCP)(nil),            // 29: vmpool.pod.v1.Action.TCP
+	(*Action_GRPC)(nil),           // 30: vmpool.pod.v1.Action.GRPC
+	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
+	(*NetworkPolicy)(nil),         // 33: vmpool.pod.v1.NetworkPolicy
 }
 var file_api_pod_v1_pod_proto_depIdxs = []int32{
 	6,  // 0: vmpool.pod.v1.Pod.machine:type_name -> vmpool.pod.v1.Machine
 	8,  // 1: vmpool.pod.v1.Pod.network:type_name -> vmpool.pod.v1.Network
 	0,  // 2: vmpool.pod.v1.Pod.restart_policy:type_name -> vmpool.pod.v1.RestartPolicy
 	10, // 3: vmpool.pod.v1.Pod.containers:type_name -> vmpool.pod.v1.Container
-	19, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
-	29, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
-	23, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
-	30, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
+	20, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
+	31, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
+	25, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
+	32, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
 	5,  // 8: vmpool.pod.v1.Pod.stop:type_name -> vmpool.pod.v1.Stop
-	29, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
+	31, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
 	7,  // 10: vmpool.pod.v1.Machine.charge:type_name -> vmpool.pod.v1.Resources
 	9,  // 11: vmpool.pod.v1.Network.resolver:type_name -> vmpool.pod.v1.Resolver
-	31, // 12: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
+	33, // 12: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
 	1,  // 13: vmpool.pod.v1.Container.kind:type_name -> vmpool.pod.v1.ContainerKind
-	12, // 14: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
-	11, // 15: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
-	14, // 16: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
-	15, // 17: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
-	16, // 18: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
-	17, // 19: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
-	17, // 20: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
-	17, // 21: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
-	18, // 22: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
-	18, // 23: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
-	2,  // 24: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
-	13, // 25: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
-	3,  // 26: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
-	18, // 27: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
-	29, // 28: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
-	29, // 29: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	29, // 30: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
-	29, // 31: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
-	24, // 32: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
-	26, // 33: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
-	27, // 34: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
-	28, // 35: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
-	29, // 36: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
-	20, // 37: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
-	21, // 38: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
-	22, // 39: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
-	25, // 40: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
-	41, // [41:41] is the sub-list for method output_type
-	41, // [41:41] is the sub-list for method input_type
-	41, // [41:41] is the sub-list for extension type_name
-	41, // [41:41] is the sub-list for extension extendee
-	0,  // [0:41] is the sub-list for field type_name
+	13, // 14: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
+	12, // 15: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
+	15, // 16: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
+	16, // 17: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
+	17, // 18: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
+	18, // 19: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
+	18, // 20: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
+	18, // 21: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
+	19, // 22: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
+	19, // 23: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
+	11, // 24: vmpool.pod.v1.Container.devices:type_name -> vmpool.pod.v1.Device
+	2,  // 25: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
+	14, // 26: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
+	3,  // 27: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
+	19, // 28: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
+	31, // 29: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
+	31, // 30: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	31, // 31: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
+	31, // 32: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
+	26, // 33: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
+	28, // 34: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
+	29, // 35: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
+	30, // 36: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
+	31, // 37: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
+	22, // 38: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
+	23, // 39: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
+	21, // 40: vmpool.pod.v1.Volume.claim:type_name -> vmpool.pod.v1.Claim
+	24, // 41: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
+	27, // 42: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_api_pod_v1_pod_proto_init() }
@@ -2549,8 +2702,8 @@ func file_api_pod_v1_pod_proto_init() {
 	file_api_pod_v1_policy_proto_init()
 	file_api_pod_v1_pod_proto_msgTypes[0].OneofWrappers = []any{}
 	file_api_pod_v1_pod_proto_msgTypes[5].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[12].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[14].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[13].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[15].OneofWrappers = []any{
 		(*Action_Exec_)(nil),
 		(*Action_Http)(nil),
 		(*Action_Tcp)(nil),
@@ -2558,18 +2711,19 @@ func file_api_pod_v1_pod_proto_init() {
 		(*Action_Sleep)(nil),
 		(*Action_Invalid)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[15].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[16].OneofWrappers = []any{
 		(*Volume_EmptyDir)(nil),
 		(*Volume_Files)(nil),
+		(*Volume_Claim)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[18].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[20].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_pod_v1_pod_proto_rawDesc), len(file_api_pod_v1_pod_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

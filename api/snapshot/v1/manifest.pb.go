@@ -35,6 +35,8 @@ const (
 	Kind_KIND_BUNDLE   Kind = 2
 	Kind_KIND_TEMPLATE Kind = 3
 	Kind_KIND_IMAGE    Kind = 4
+	// A persistent volume's disk at one moment, as the file "disk".
+	Kind_KIND_VOLUME Kind = 5
 )
 
 // Enum value maps for Kind.
@@ -45,6 +47,7 @@ var (
 		2: "KIND_BUNDLE",
 		3: "KIND_TEMPLATE",
 		4: "KIND_IMAGE",
+		5: "KIND_VOLUME",
 	}
 	Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
@@ -52,6 +55,7 @@ var (
 		"KIND_BUNDLE":      2,
 		"KIND_TEMPLATE":    3,
 		"KIND_IMAGE":       4,
+		"KIND_VOLUME":      5,
 	}
 )
 
@@ -91,7 +95,7 @@ type Manifest struct {
 	Files   []*File                `protobuf:"bytes,3,rep,name=files,proto3" json:"files,omitempty"`
 	// The manifests that this one cannot be used without.
 	Requires []*Dependency `protobuf:"bytes,4,rep,name=requires,proto3" json:"requires,omitempty"`
-	// Set in a manifest of KIND_POD.
+	// Set in a manifest of KIND_POD. One of KIND_VOLUME has only its namespace.
 	Origin *Origin `protobuf:"bytes,5,opt,name=origin,proto3" json:"origin,omitempty"`
 	// Set in a manifest of KIND_IMAGE that stands for an image reference. It requires the manifest
 	// of the image's disk, which a host fetches only if the description suits it.
@@ -771,14 +775,15 @@ const file_api_snapshot_v1_manifest_proto_rawDesc = "" +
 	"\vaccelerator\x18\x02 \x01(\tR\vaccelerator\x12\x1b\n" +
 	"\tcpu_model\x18\x03 \x01(\tR\bcpuModel\x12!\n" +
 	"\fcpu_identity\x18\x04 \x01(\tR\vcpuIdentity\x12\x17\n" +
-	"\atsc_khz\x18\x05 \x01(\x04R\x06tscKhz*^\n" +
+	"\atsc_khz\x18\x05 \x01(\x04R\x06tscKhz*o\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bKIND_POD\x10\x01\x12\x0f\n" +
 	"\vKIND_BUNDLE\x10\x02\x12\x11\n" +
 	"\rKIND_TEMPLATE\x10\x03\x12\x0e\n" +
 	"\n" +
-	"KIND_IMAGE\x10\x04B5Z3github.com/vmpool/vmpool/api/snapshot/v1;snapshotv1b\x06proto3"
+	"KIND_IMAGE\x10\x04\x12\x0f\n" +
+	"\vKIND_VOLUME\x10\x05B5Z3github.com/vmpool/vmpool/api/snapshot/v1;snapshotv1b\x06proto3"
 
 var (
 	file_api_snapshot_v1_manifest_proto_rawDescOnce sync.Once

@@ -85,8 +85,9 @@ func (p *Pod) JoinNamespace() error {
 	return os.NewSyscallError("setns", unix.Setns(int(p.namespace.Fd()), unix.CLONE_NEWCGROUP))
 }
 
-// NewChild makes a container's cgroup. Unless it is privileged, it may open only harmless devices.
-func (p *Pod) NewChild(name string, limits *podv1.Limits, privileged bool) (Group, error) {
+// NewChild makes a container's cgroup. Unless it is privileged, it may open only harmless devices,
+// and the block devices with the numbers in disks.
+func (p *Pod) NewChild(name string, limits *podv1.Limits, privileged bool, disks ...uint64) (Group, error) {
 	group := p.Group + Group("/"+name)
 	if err := os.Mkdir(string(group), 0o755); err != nil {
 		return "", err
@@ -96,7 +97,7 @@ func (p *Pod) NewChild(name string, limits *podv1.Limits, privileged bool) (Grou
 		errs = append(errs, group.set(file, value))
 	}
 	if !privileged {
-		errs = append(errs, attachDeviceFilter(p.devices, group))
+		errs = append(errs, p.filterDevices(group, disks))
 	}
 	if err := errors.Join(errs...); err != nil {
 		_ = group.Remove()

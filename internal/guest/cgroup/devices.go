@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"errors"
 	"fmt"
 	"unsafe"
 
@@ -26,7 +27,8 @@ type instruction struct {
 }
 
 // deviceFilter is an eBPF program over struct bpf_cgroup_dev_ctx {access<<16|type, major, minor}.
-func deviceFilter() []instruction {
+// It also lets the disks be opened, which are numbers of block devices.
+func deviceFilter(disks []uint64) []instruction {
 	const result, context, access, major, minor = 0, 1, 2, 3, 4
 	load := func(register uint8, offset int16) instruction {
 		return instruction{code: unix.BPF_LDX | unix.BPF_MEM | unix.BPF_W, registers: context<<4 | register, offset: offset}
@@ -43,9 +45,12 @@ func deviceFilter() []instruction {
 		load(access, 0), load(major, 4), load(minor, 8), answer(1),
 		skipUnless(access, unix.BPF_DEVCG_ACC_MKNOD<<16|unix.BPF_DEVCG_DEV_CHAR, 1), exit,
 		skipUnless(access, unix.BPF_DEVCG_ACC_MKNOD<<16|unix.BPF_DEVCG_DEV_BLOCK, 1), exit,
-		{code: unix.BPF_JMP | unix.BPF_JSET | unix.BPF_K, registers: access, offset: 2, immediate: unix.BPF_DEVCG_DEV_CHAR},
-		answer(0), exit,
+		{code: unix.BPF_JMP | unix.BPF_JSET | unix.BPF_K, registers: access, offset: int16(3*len(disks) + 2), immediate: unix.BPF_DEVCG_DEV_CHAR},
 	}
+	for _, disk := range disks {
+		program = append(program, skipUnless(major, int32(unix.Major(disk)), 2), skipUnless(minor, int32(unix.Minor(disk)), 1), exit)
+	}
+	program = append(program, answer(0), exit)
 	for _, device := range harmlessDevices {
 		if device.minor == anyMinor {
 			program = append(program, skipUnless(major, device.major, 1), exit)
@@ -56,8 +61,20 @@ func deviceFilter() []instruction {
 	return append(program, answer(0), exit)
 }
 
-func loadDeviceFilter() (int, error) {
-	program := deviceFilter()
+// filterDevices gives a container with disks a filter of its own.
+func (p *Pod) filterDevices(group Group, disks []uint64) error {
+	if len(disks) == 0 {
+		return attachDeviceFilter(p.devices, group)
+	}
+	filter, err := loadDeviceFilter(disks...)
+	if err != nil {
+		return fmt.Errorf("load the device filter: %w", err)
+	}
+	return errors.Join(attachDeviceFilter(filter, group), unix.Close(filter))
+}
+
+func loadDeviceFilter(disks ...uint64) (int, error) {
+	program := deviceFilter(disks)
 	return bpf(unix.BPF_PROG_LOAD, &struct {
 		kind, count  uint32
 		instructions *instruction

@@ -36,6 +36,11 @@ func (r *Runtime) gatherBinds(mounts *binds, spec Spec, c *Container, imageRoot 
 			return ConfigError{err}
 		}
 	}
+	for _, device := range spec.Container.Devices {
+		if err := mounts.addPath(r.Claims.Node(device.Volume), bind{target: device.Path}); err != nil {
+			return err
+		}
+	}
 	for i, target := range spec.Image.Config.GetVolumes() {
 		if target = path.Join("/", target); !mounts.has(target) {
 			dir := fmt.Sprintf("%s/volume%d", c.dir, i)
@@ -71,6 +76,9 @@ func (r *Runtime) addVolume(mounts *binds, pod *podv1.Pod, c *Container, mount *
 	if v == nil {
 		return fmt.Errorf("cannot find volume %q to mount into the container", mount.Volume)
 	}
+	if v.GetClaim().GetBlock() {
+		return fmt.Errorf("volume %q is a block device, and cannot be in volumeMounts", mount.Volume)
+	}
 	source, err := r.openSource(pod, c, v, mount)
 	if err != nil {
 		return SubPathError{Volume: mount.Volume, Container: c.spec.Name, Cause: err}
@@ -78,7 +86,7 @@ func (r *Runtime) addVolume(mounts *binds, pod *podv1.Pod, c *Container, mount *
 	defer source.Close()
 	return mounts.add(int(source.Fd()), "", bind{
 		target:            mount.Path,
-		readOnly:          mount.ReadOnly || v.GetFiles() != nil,
+		readOnly:          mount.ReadOnly || v.GetFiles() != nil || v.GetClaim().GetReadOnly(),
 		recursiveReadOnly: mount.RecursiveReadOnly,
 		propagation:       mount.Propagation,
 	})

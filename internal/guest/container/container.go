@@ -90,7 +90,11 @@ func (r *Runtime) Start(spec Spec) (_ *Container, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if c.cgroup, err = r.Cgroup.NewChild(name, spec.Container.Limits, spec.Container.Security.GetPrivileged()); err != nil {
+	disks, err := r.Claims.Numbers(spec.Container.Devices)
+	if err != nil {
+		return nil, ConfigError{err}
+	}
+	if c.cgroup, err = r.Cgroup.NewChild(name, spec.Container.Limits, spec.Container.Security.GetPrivileged(), disks...); err != nil {
 		return nil, err
 	}
 	var mounts binds

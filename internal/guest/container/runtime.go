@@ -25,6 +25,8 @@ const (
 
 	runsDir   = DiskDir + "/runs"
 	imagesDir = "/run/images"
+	// mountedVolumesDir has the volumes that are file systems of their own.
+	mountedVolumesDir = "/run/volumes"
 	// imageFilesDir is the directory of an image's disk that holds its files.
 	imageFilesDir = "rootfs"
 	// stagingDir is where a new root is mounted, in the namespace that is about to enter it.
@@ -42,6 +44,7 @@ const (
 type Runtime struct {
 	Cgroup  *cgroup.Pod
 	Volumes *volume.Set
+	Claims  *volume.Claims
 
 	reaper *spawn.Reaper
 	disks  system.Disks
@@ -78,7 +81,8 @@ func NewRuntime(disks system.Disks, memory int64) (*Runtime, error) {
 	return &Runtime{
 		null:    null,
 		Cgroup:  pod,
-		Volumes: volume.NewSet(DiskDir+"/volumes", "/run/volumes"),
+		Volumes: volume.NewSet(DiskDir+"/volumes", mountedVolumesDir),
+		Claims:  volume.NewClaims(disks, mountedVolumesDir),
 		reaper:  spawn.NewReaper(),
 		disks:   disks,
 		masks:   findMasks(),

@@ -167,7 +167,14 @@ func (s *Supervisor) reconcile() time.Time {
 			s.state.Container(step.Container.Name).Run.Stop.Killed = true
 			s.newest(step.Container.Name).container.Kill()
 		case lifecycle.Wait:
-			s.publish(lifecycle.Report(s.current, s.state, now))
+			status := lifecycle.Report(s.current, s.state, now)
+			// hostd ends the VM as soon as it hears of the pod's end.
+			if isOver(status) {
+				if err := s.runtime.Claims.Flush(); err != nil {
+					s.emit(&podv1.Event{Warning: true, Reason: "FailedUnmount", Message: "The pod's last writes may be lost: " + err.Error()})
+				}
+			}
+			s.publish(status)
 			if !s.setUpAgain.IsZero() && (step.Until.IsZero() || s.setUpAgain.Before(step.Until)) {
 				return s.setUpAgain
 			}
@@ -210,8 +217,14 @@ func (s *Supervisor) setUp(pod *podv1.Pod) (failure error) {
 		warn("FailedCreatePodSandBox", "Failed to create pod sandbox: "+err.Error())
 		usable = false
 	}
+	for i, v := range pod.Claims() {
+		if err := s.runtime.Claims.Ensure(i, v, pod.FsGroup); err != nil {
+			warn("FailedMount", fmt.Sprintf("MountVolume.SetUp failed for volume %q : %v", v.Name, err))
+			usable = false
+		}
+	}
 	for _, v := range pod.Volumes {
-		if !isMounted(pod, v) {
+		if !isMounted(pod, v) || v.GetClaim() != nil {
 			continue
 		}
 		// Only the leader knows why a volume has no content, and it reports that itself.

@@ -71,6 +71,21 @@ func (d Disks) Mount(disk *guestv1.Disk, target string, flags uintptr, options s
 	return nil
 }
 
+// Node returns the path under /dev of a slot's block device, which it binds if need be.
+func (d Disks) Node(slot int) (string, error) {
+	device, err := d.device(&guestv1.Disk{Slot: uint32(slot)})
+	if err != nil {
+		return "", err
+	}
+	if node, err := blockNode(device); err == nil {
+		return node, nil
+	}
+	if err := WriteSetting(blockDriver+"/bind", device); err != nil {
+		return "", err
+	}
+	return blockNode(device)
+}
+
 func (d Disks) device(disk *guestv1.Disk) (string, error) {
 	device, ok := d.devices[fmt.Sprintf("slot%d", disk.GetSlot())]
 	if !ok {

@@ -210,6 +210,9 @@ func (d *daemon) runHost(ctx context.Context) error {
 }
 
 func (d *daemon) startHost() (err error) {
+	if err := d.openVolumes(); err != nil {
+		return err
+	}
 	d.host, err = host.Start(host.Config{
 		Workers: &worker.Environment{
 			Machines:          d.machines,
@@ -219,6 +222,7 @@ func (d *daemon) startHost() (err error) {
 			Network:           vmNetwork{d.network},
 			Records:           d.records,
 			Snapshots:         d.snapshots,
+			Volumes:           d.machines.volumes,
 			Logs:              d.settings.Logs,
 			LogBytesPerSecond: d.settings.LogBytesPerSecond,
 			Resolver:          d.settings.Resolver,

@@ -17,6 +17,7 @@ import (
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
 	"github.com/vmpool/vmpool/internal/guestlink"
 	"github.com/vmpool/vmpool/internal/host/share"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 	"github.com/vmpool/vmpool/internal/host/worker"
 	"github.com/vmpool/vmpool/internal/qemu"
 	"github.com/vmpool/vmpool/snapshot"
@@ -32,9 +33,10 @@ const (
 // machines runs the workers' VMs on QEMU. A host that cannot start VMs, say because KVM has
 // stopped working, still looks after those that it has.
 type machines struct {
-	config qemu.Config
-	sharer *share.Sharer
-	warm   *warmVMs
+	config  qemu.Config
+	sharer  *share.Sharer
+	warm    *warmVMs
+	volumes *volumes.Store
 	// tried is closed after the first attempt to open the launcher.
 	tried chan struct{}
 
@@ -121,7 +123,7 @@ func (m *machines) awaitRoom(ctx context.Context) (*qemu.Launcher, error) {
 }
 
 func (m *machines) spec(uid string, size *podv1.Machine, tap *os.File) qemu.Spec {
-	return qemu.Spec{ID: uid, Dir: vmDir(m.config.StateDir, uid), Machine: size, Tap: tap}
+	return qemu.Spec{ID: uid, Dir: vmDir(m.config.StateDir, uid), Machine: size, Tap: tap, ExtraDisks: m.volumes.Paths(uid)}
 }
 
 func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, shared []*snapshotv1.Source) (worker.VM, error) {
@@ -132,7 +134,7 @@ func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, t
 	spec := m.spec(uid, size, tap)
 	spec.FetchTemplate = m.sharer.Template(shared)
 	vm, err := launcher.Start(ctx, spec)
-	if err == nil {
+	if err == nil && len(spec.ExtraDisks) == 0 {
 		m.warm.Grow(size)
 	}
 	return m.adapt(vm, err)

@@ -54,6 +54,10 @@ type Desired struct {
 	MoveTo *Wire[*hostv1.MoveTo] `json:"moveTo,omitempty"`
 	// Incoming is set for a placement that begins with a move.
 	Incoming *Incoming `json:"incoming,omitempty"`
+	// Volumes are the uses of the pod's persistent volumes. They never change.
+	Volumes []Wire[*hostv1.VolumeUse] `json:"volumes,omitempty"`
+	// VolumeSources say where their copies are, and like Shared are never stored.
+	VolumeSources []*snapshotv1.Source `json:"-"`
 	// Shared is never stored, since its grants expire and the leader repeats them.
 	Shared []*snapshotv1.Source `json:"-"`
 }

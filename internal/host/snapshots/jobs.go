@@ -165,12 +165,16 @@ func (j *Job) agrees(name *hostv1.SnapshotName, manifest string) error {
 	}
 }
 
+func holdable(kind snapshotv1.Kind) bool {
+	return kind == snapshotv1.Kind_KIND_POD || kind == snapshotv1.Kind_KIND_VOLUME
+}
+
 func (h *Holder) describe(name *hostv1.SnapshotName, digest snapshot.Digest) (*hostv1.SnapshotReport, error) {
 	manifest, err := h.store.Manifest(digest)
 	switch {
 	case err != nil:
 		return nil, err
-	case manifest.Kind != snapshotv1.Kind_KIND_POD:
+	case !holdable(manifest.Kind):
 		return nil, fmt.Errorf("%w: %s is not the snapshot of a pod", ErrInvalid, digest)
 	case manifest.Origin.GetNamespace() != name.Namespace:
 		return nil, fmt.Errorf("%w: the snapshot was not taken in namespace %.80q, and may be used in no other than its own", ErrInvalid, name.Namespace)

@@ -17,7 +17,7 @@ const (
 	refetchWait = time.Second
 )
 
-// Contents is a pod's snapshot, for as long as the call that it was passed to.
+// Contents is a pod's snapshot or a volume's copy, for as long as the call that it was passed to.
 type Contents struct {
 	Digest   snapshot.Digest
 	Manifest *snapshotv1.Manifest
@@ -34,7 +34,7 @@ func (h *Holder) withContents(digest snapshot.Digest, use func(*Contents) error)
 	if err != nil {
 		return err
 	}
-	if manifest.Kind != snapshotv1.Kind_KIND_POD {
+	if !holdable(manifest.Kind) {
 		return fmt.Errorf("%s is not the snapshot of a pod", digest)
 	}
 	return use(&Contents{Digest: digest, Manifest: manifest, store: h.store})

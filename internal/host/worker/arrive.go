@@ -224,6 +224,12 @@ func (w *Worker) discard(ctx context.Context, vm VM) error {
 // own takes on a VM that has been handed over. It may have run before that is recorded: the next
 // hostd would find it running, or be given proof again. If it is still paused, its link resumes it.
 func (w *Worker) own(ctx context.Context, vm VM) (*supervisor, error) {
+	if err := w.insist(ctx, "take over the pod's volumes", w.beginVolumes); err != nil {
+		if vm != nil {
+			vm.Detach()
+		}
+		return nil, err
+	}
 	if vm != nil {
 		if err := w.env.Network.Attract(w.address, nil); err != nil {
 			w.logger.Error("cannot route the pod's traffic to its VM", "error", err)

@@ -184,12 +184,16 @@ func (w *Worker) boot(ctx context.Context) (VM, error) {
 	if w.progress.Crashed {
 		w.inform("SandboxChanged", "", "Starting a new VM on the pod's disk")
 	}
+	hasRun := w.progress.Crashed
 	return w.launch(ctx, func(pod *podv1.Pod) {
 		w.puller.reconcile(ctx, pod)
 		if save := w.Desired().Save(); save != nil {
 			w.refuseSuspension(save, errNoVM)
 		}
 	}, func(ctx context.Context) (VM, error) {
+		if err := w.volumesForBoot(ctx, hasRun); err != nil {
+			return nil, err
+		}
 		if vm := w.takeWarmVM(ctx); vm != nil {
 			return vm, nil
 		}
@@ -204,7 +208,8 @@ func (w *Worker) boot(ctx context.Context) (VM, error) {
 
 // takeWarmVM returns nil if the pod has to start a VM of its own.
 func (w *Worker) takeWarmVM(ctx context.Context) VM {
-	if w.env.Stock == nil {
+	// A VM has its volumes from its start.
+	if w.env.Stock == nil || len(w.Desired().Volumes) > 0 {
 		return nil
 	}
 	pod, step := w.pod(), w.trace.Step("take warm VM")

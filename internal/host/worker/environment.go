@@ -17,6 +17,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/internal/host/transit"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 	"github.com/vmpool/vmpool/snapshot"
 )
 
@@ -37,7 +38,9 @@ type Environment struct {
 	Network   Network
 	Records   *records.Store
 	Snapshots *snapshots.Holder
-	Logs      podlog.Layout
+	// Volumes is nil on a host that keeps no persistent volumes.
+	Volumes *volumes.Store
+	Logs    podlog.Layout
 	// LogBytesPerSecond caps how fast one pod's logs are read from its guest.
 	LogBytesPerSecond int64
 	// Resolver returns the host's own DNS settings.

@@ -11,6 +11,7 @@ import (
 	"github.com/vmpool/vmpool/internal/failpoint"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 )
 
 // reception is the target's side of one transfer. Only the worker's goroutine runs it.
@@ -56,6 +57,9 @@ func (r *reception) run(ctx context.Context) error {
 func (r *reception) receive(ctx context.Context, from Restoration) error {
 	if r.env.Lease.now().paused {
 		return ErrPaused
+	}
+	if err := r.prepareVolumes(ctx, volumes.First); err != nil {
+		return err
 	}
 	pod := r.pod()
 	tap, err := r.env.Network.Standby(r.address, pod.Network.Policy)
@@ -131,6 +135,10 @@ func (r *reception) resume(ctx context.Context, vm VM) {
 	failpoint.Reach(failpoint.TargetProved)
 	// The source may end the transfer as soon as it has sent the proof.
 	ctx = context.WithoutCancel(ctx)
+	if err := r.beginVolumes(); err != nil {
+		r.logger.Error("cannot resume the VM", "error", err)
+		return
+	}
 	if err := withTimeout(ctx, vm.Resume); err != nil {
 		r.logger.Error("cannot resume the VM", "error", err)
 		return

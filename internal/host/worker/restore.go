@@ -12,6 +12,7 @@ import (
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 )
 
 // errNotRestored says that none of the pod's processes has run here, so its snapshot still stands.
@@ -28,6 +29,9 @@ func (w *Worker) restore(ctx context.Context) (*supervisor, error) {
 		defer func() { step.End(err) }()
 		err = w.env.Snapshots.Use(ctx, w.Desired().Restore.Manifest, w.restoreSource, func(contents *snapshots.Contents) (err error) {
 			if pod, err = w.load(ctx, contents); err != nil {
+				return err
+			}
+			if err := w.prepareVolumes(ctx, volumes.Wake); err != nil {
 				return err
 			}
 			vm, err = w.withTap(func(tap *os.File) (VM, error) {
@@ -82,6 +86,9 @@ func (s *supervisor) awaken(ctx context.Context, pod loaded) error {
 		return errors.New("its pod is not frozen")
 	}
 	if err := s.awaitRelease(ctx); err != nil {
+		return err
+	}
+	if err := s.beginVolumes(); err != nil {
 		return err
 	}
 	s.status, s.progress.Thawing = pod.status, true
