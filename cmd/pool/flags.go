@@ -88,6 +88,7 @@ func (f *flags) register(set *pflag.FlagSet) {
 	set.BoolVar(&c.ShareBetweenHosts, "share-between-hosts", true, "let hosts get images and templates from each other")
 	set.IntVar(&c.Snapshots.Copies, "snapshot-copies", 2, "how many hosts hold each snapshot")
 	set.DurationVar(&c.Snapshots.ReplaceAfter, "snapshot-replace-after", 30*time.Second, "how long a host may be silent before its copies are made again elsewhere")
+	set.DurationVar(&c.VolumeCopyInterval, "volume-copy-interval", 15*time.Minute, "how often an attached persistent volume is copied to another host; 0 means never")
 	set.IntVar(&c.Snapshots.Transfers, "snapshot-transfers", 4, "how many new copies, repairs and pushes, each, one host is given at a time")
 	set.Var(&f.snapshotQuota, "snapshot-namespace-quota", "most bytes of snapshots and hibernated pods in one namespace (default: no limit)")
 	set.StringVar(&c.SnapshotRegistry.Repository, "snapshot-registry", "", "`REGISTRY/REPOSITORY` to which snapshots are also pushed (default: none)")

@@ -88,7 +88,7 @@ func (c *Cluster) startControllers(ctx context.Context) error {
 	return nil
 }
 
-// grantChartRights creates the chart's RBAC objects and RuntimeClass, and writes a kubeconfig of its service account.
+// grantChartRights creates the chart's RBAC objects, RuntimeClass and StorageClass, and writes a kubeconfig of its service account.
 func (c *Cluster) grantChartRights(ctx context.Context, pool string) error {
 	release := api.NodeName(pool)
 	values, err := c.writeValues(pool)
@@ -96,7 +96,8 @@ func (c *Cluster) grantChartRights(ctx context.Context, pool string) error {
 		return err
 	}
 	manifests, err := c.client(ctx, "helm", nil, "template", release, c.Chart(), "--namespace="+Namespace, "--values="+values,
-		"--kube-version="+programs.KubernetesVersion, "--show-only=templates/rbac.yaml", "--show-only=templates/runtimeclass.yaml")
+		"--kube-version="+programs.KubernetesVersion, "--show-only=templates/rbac.yaml", "--show-only=templates/runtimeclass.yaml",
+		"--show-only=templates/storageclass.yaml")
 	if err != nil {
 		return err
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/moves"
 	"github.com/vmpool/vmpool/internal/pool/pods"
 	"github.com/vmpool/vmpool/internal/pool/snapshots"
+	"github.com/vmpool/vmpool/internal/pool/volumes"
 	"github.com/vmpool/vmpool/internal/tracing"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/kubelet/translate"
@@ -72,6 +73,8 @@ type Config struct {
 	SnapshotRegistry  snapshots.RegistrySettings
 	// SnapshotKeySecret names a Secret that the operator has made. Without it the pool makes its own.
 	SnapshotKeySecret string
+	// VolumeCopyInterval is how often an attached volume is copied to other hosts. Zero means never.
+	VolumeCopyInterval time.Duration
 
 	KubeletAPI KubeletAPISettings
 	// WebhookService names the Service through which the API server calls the webhook, if it does.
@@ -138,5 +141,5 @@ func (c *Config) Validate() error {
 	require(c.Snapshots.Transfers >= 1 && c.Snapshots.Transfers <= maxTransfers, "the transfers of snapshots for each host must be from 1 to %d, not %d", maxTransfers, c.Snapshots.Transfers)
 	require(c.Snapshots.ReplaceAfter >= 0, "the wait before a silent host's snapshots are replaced must not be negative")
 	require(c.Snapshots.NamespaceQuota >= 0, "a namespace's snapshot quota must not be negative")
-	return errors.Join(append(problems, c.SnapshotRegistry.Check(), election.CheckLeaseDuration(c.LeaseDuration), leases.CheckDuration(c.HostLeaseDuration))...)
+	return errors.Join(append(problems, c.SnapshotRegistry.Check(), volumes.CheckCopyInterval(c.VolumeCopyInterval), election.CheckLeaseDuration(c.LeaseDuration), leases.CheckDuration(c.HostLeaseDuration))...)
 }

@@ -22,6 +22,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/sessions"
 	"github.com/vmpool/vmpool/internal/pool/snapshots"
 	"github.com/vmpool/vmpool/internal/pool/tolerations"
+	"github.com/vmpool/vmpool/internal/pool/volumes"
 	"github.com/vmpool/vmpool/kubelet/resolver"
 )
 
@@ -34,7 +35,13 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 	defer r.metrics.leader.Set(0)
 	// This comes before the lease is handed over, so no write of the term waits out a partition.
 	defer r.clients.dialer.DropUndelivered()
+	caching, stopCaching := context.WithCancel(ctx)
+	defer stopCaching()
+	storage := volumes.StartCache(caching, r.clients.work)
 	if err := r.pods.CatchUp(ctx); err != nil {
+		return err
+	}
+	if err := storage.Await(ctx); err != nil {
 		return err
 	}
 
@@ -64,6 +71,7 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 		Catalog: catalog, Kube: r.clients.work, Pods: r.pods, Ledger: books, Orders: hostSessions,
 		Recorder: recorder, Logger: r.Logger, Registerer: registry,
 	})
+	volumeController := r.newVolumes(storage, books, hostSessions, copyKeeper, recorder, registry)
 	board := moves.NewBoard(r.MoveLimits)
 	// The placements go into the ledger before the hosts do, so the first routes are already whole.
 	reconciler := pods.New(pods.Config{
@@ -72,7 +80,7 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 			return resolver.Start(ctx, resolver.Config{Client: r.clients.work, Cluster: r.cluster(), OnChange: changed, Logger: r.Logger})
 		},
 		Copies: copyKeeper, Snapshots: catalog, Shared: r.sharedSources(books), SetAsleep: r.node.SetAsleep,
-		Moves: board, Grant: r.keys.Grant,
+		Moves: board, Grant: r.keys.Grant, Volumes: volumeController,
 		Policies: r.network, Sizing: r.Sizing, Requester: r.requester(), KeepRoomAfter: r.KeepRoomAfter, SetWaiting: r.node.SetWaiting, OrphanPolicy: r.OrphanPolicy,
 		Recorder: recorder, Logger: r.Logger, Registerer: registry, Tracer: r.tracer,
 	})
@@ -107,6 +115,7 @@ func (r *replica) lead(ctx context.Context, epoch uint64) error {
 	}
 	running.Go(func() { resign(hostLeases.Run(ctx)) })
 	running.Go(func() { resign(autoscaler.Run(ctx)) })
+	running.Go(func() { resign(volumeController.Run(ctx)) })
 	running.Go(func() { r.node.Run(ctx) })
 	running.Go(func() { fit.ShowLargest(ctx, books.Candidates, r.node.SetLargestPod) })
 	if r.Gateways {

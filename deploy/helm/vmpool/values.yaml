@@ -79,6 +79,8 @@ controller:
     snapshotReplaceAfter: 30s
     # How many new copies, repairs and pushes, each, one host is given at a time.
     snapshotTransfers: 4
+    # How often an attached persistent volume is copied to another host. 0s means never.
+    volumeCopyInterval: 15m
     # The most bytes of snapshots and hibernated pods in one namespace, such as 50Gi. Empty means no limit.
     snapshotNamespaceQuota: ""
     # Where snapshots are also pushed, such as registry.example.com/team/snapshots.
@@ -355,6 +357,14 @@ joinService:
   loadBalancerSourceRanges: []
   # Such as those that make a load balancer internal.
   annotations: {}
+
+storageClass:
+  # Makes the StorageClass vmpool-<pool>, whose claims are disks on the pool's hosts.
+  create: true
+  # Makes it the cluster's default. Only pods of this pool can use its claims.
+  isDefault: false
+  # Delete or Retain. To change it, first delete the StorageClass; existing volumes keep theirs.
+  reclaimPolicy: Delete
 
 webhook:
   # How long the API server waits before it refuses a pod of a labelled namespace.

@@ -30,13 +30,15 @@ func (c *Controller) lookAtHosts(objects []*v1alpha1.VMHost) ([]sighting, bool) 
 		}
 		known, standing := c.Ledger.Host(object.Name), c.Nodes.Standing(object)
 		h := sighting{
-			object: object, Host: candidate, unreachable: known.Link == ledger.Unreachable, snapshots: known.Snapshots,
+			object: object, Host: candidate, unreachable: known.Link == ledger.Unreachable, snapshots: known.Snapshots + known.Volumes,
 			held:     object.Spec.Unschedulable || object.Spec.Drain || standing.Cordoned || standing.Drain != "",
 			draining: known.Draining, empty: known.Link == ledger.Known && known.Placed == 0 && known.VMs == 0,
 		}
 		h.busy, h.givenUp, h.dead = h.Kept.For != nil, known.Lease.GivenUp, known.Lease.Dead
 		// A dead host confirms nothing.
 		h.empty = h.empty || h.dead && known.Placed == 0
+		// The condition Drained says this too, but may be a moment behind.
+		h.empty = h.empty && known.Volumes == 0
 		h.Offered = scheduler.ResourcesOf(known.Capacity.GetOffered())
 		// A node's reservation ends with its drain, and comes back if that is called off.
 		h.Ready = h.Ready || known.Obstacle == ledger.NotReserved && known.Draining

@@ -135,7 +135,7 @@ func (k *Keeper) keep(ctx context.Context, e *entry) (changed bool) {
 	}
 	k.warnOfDamage(e, s)
 	status := k.status(e, s)
-	if k.Registry != nil && e.committed && e.artifact == "" && e.pushing == nil && len(status.Holders) > 0 {
+	if s.mayBePushed && e.committed && e.artifact == "" && e.pushing == nil && len(status.Holders) > 0 {
 		if s.now.Before(e.pushSetback.until) {
 			k.lookAgain(e.id, e.pushSetback.until)
 		} else {
@@ -214,10 +214,16 @@ func (k *Keeper) event(name *hostv1.SnapshotName, kind, reason, format string, a
 	if name.GetOwnerKind() == hostv1.SnapshotName_OWNER_KIND_VM_SNAPSHOT {
 		owner.APIVersion, owner.Kind = v1alpha1.GroupVersion.String(), "VMSnapshot"
 	}
+	if name.GetOwnerKind() == hostv1.SnapshotName_OWNER_KIND_VOLUME {
+		owner.Kind, owner.Namespace = "PersistentVolume", ""
+	}
 	k.Recorder.Eventf(owner, kind, reason, format, args...)
 }
 
 func describe(name *hostv1.SnapshotName) string {
+	if name.GetOwnerKind() == hostv1.SnapshotName_OWNER_KIND_VOLUME {
+		return "the copy of volume " + name.GetOwnerName()
+	}
 	if name.GetOwnerKind() == hostv1.SnapshotName_OWNER_KIND_VM_SNAPSHOT {
 		return fmt.Sprintf("VMSnapshot %s/%s", name.GetNamespace(), name.GetOwnerName())
 	}

@@ -72,6 +72,9 @@ func (k *Keeper) observe(e *entry) *situation {
 		Settings: k.Settings, Holdings: k.Ledger.Snapshot(e.id, e.manifest), manifest: e.manifest, committed: e.committed, imported: e.imported,
 		holding: map[string]bool{}, dropping: e.dropping, setbacks: e.setbacks, incoming: k.incoming, now: time.Now(),
 	}
+	if e.ofVolume() {
+		s.Settings.Copies = max(s.Settings.Copies, minVolumeCopies)
+	}
 	for host, report := range s.Holdings.Copies {
 		if report.GetName().GetNamespace() != e.name.GetNamespace() && report.GetDamage() == "" {
 			delete(s.Holdings.Copies, host)
@@ -87,9 +90,9 @@ func (k *Keeper) observe(e *entry) *situation {
 		s.manifest, e.origin, e.bytes = e.manifest, report.GetOrigin(), report.GetStoredBytes()
 	}
 	if e.origin != nil && !e.admitted {
-		e.admitted = e.committed || k.admit(e.name.GetNamespace(), e.manifest, e.bytes) == nil
+		e.admitted = e.committed || e.ofVolume() || k.admit(e.name.GetNamespace(), e.manifest, e.bytes) == nil
 	}
-	if k.Registry != nil {
+	if k.Registry != nil && !e.ofVolume() {
 		s.pushed = e.artifact != ""
 		s.mayBePushed = s.pushed || e.committed
 	}

@@ -33,6 +33,7 @@ const (
 	reasonNeedsForce  = "PodHasNoController"
 	reasonUnmovable   = "PodNotMovable"
 	reasonHandingOver = "HandingOverSnapshots"
+	reasonVolumes     = "HandingOverVolumes"
 	reasonUnconfirmed = "DrainUnconfirmed"
 	reasonDrained     = "Drained"
 )
@@ -191,13 +192,15 @@ func drainedCondition(host *v1alpha1.VMHost, seen observation) *metav1.Condition
 		return unmet(reasonDraining, "Draining, since %s. Pods left: %d", cause, known.Placed)
 	case known.Link == ledger.Known && known.VMs > 0:
 		return unmet(reasonDraining, "Draining, since %s. VMs left that have just moved away, or that no pod claims: %d", cause, known.VMs)
+	case (known.Link == ledger.Known || known.Lease.Dead) && known.Volumes > 0:
+		return unmet(reasonVolumes, "Draining, since %s. Volumes left to hand over: %d, such as %s", cause, known.Volumes, known.VolumeNeeded)
 	case (known.Link == ledger.Known || known.Lease.Dead) && seen.copiesLeft > 0:
 		return unmet(reasonHandingOver, "Draining, since %s. Snapshots left to hand over: %d, such as %s", cause, seen.copiesLeft, seen.copyNeeded)
 	case known.Link == ledger.Known:
 		return &metav1.Condition{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue, Reason: reasonDrained, Message: "The host runs no VM, and no snapshot depends on it"}
 	case known.Lease.Dead:
 		return &metav1.Condition{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue, Reason: reasonDrained, Message: "The host is declared dead, and no pod is placed on it"}
-	case known.Link == ledger.Awaited || meta.IsStatusConditionTrue(host.Status.Conditions, v1alpha1.HostDrained):
+	case known.Link == ledger.Awaited || meta.IsStatusConditionTrue(host.Status.Conditions, v1alpha1.HostDrained) && known.Volumes == 0:
 		return nil
 	}
 	return unmet(reasonUnconfirmed, "No pod is placed on the host, but it does not answer to confirm that it runs no VM. If it is off, set spec.dead or delete this VMHost")

@@ -79,6 +79,9 @@ type Host struct {
 	// Snapshots counts the copies that the host holds, and SnapshotBytes adds up their sizes.
 	Snapshots     int
 	SnapshotBytes int64
+	// Volumes counts those that depend on the host. While it drains, VolumeNeeded names one and says why.
+	Volumes      int
+	VolumeNeeded string
 }
 
 // Peer returns where other hosts reach this one.
@@ -273,6 +276,7 @@ func (l *Ledger) Hosts() []Host {
 func (l *Ledger) describe(h *host) Host {
 	described := Host{Name: h.name, HostSpec: h.spec, Link: h.link, Lease: h.lease, Info: h.info, Capacity: h.usable(), VMs: h.vms}
 	described.Snapshots, described.SnapshotBytes = len(h.snapshots), h.snapshotBytes
+	described.Volumes, described.VolumeNeeded = l.volumes.on(h)
 	described.Block = l.book.Block(h.name)
 	described.Obstacle, described.Detail = h.obstacle()
 	if booked := l.bookings[h.name]; booked != nil {

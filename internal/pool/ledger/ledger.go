@@ -67,6 +67,7 @@ type Ledger struct {
 	book        *addresses.Book
 	bookVersion uint64
 	snapshots   snapshotIndex
+	volumes     volumePins
 }
 
 // New returns an empty ledger.
@@ -84,6 +85,7 @@ func New(config Config) *Ledger {
 		reports:    map[types.UID]map[string]*hostv1.PodReport{},
 		book:       addresses.NewBook(config.Range, config.AddressSeed),
 		snapshots:  newSnapshotIndex(),
+		volumes:    volumePins{hosts: map[string][]string{}, reasons: map[string]map[string]string{}},
 	}
 }
 

@@ -80,6 +80,7 @@ func (p *pass) advance(ctx context.Context) error {
 	next := decide(p.situation)
 	p.reportMove(next)
 	p.reportSilence(next)
+	p.renewSources()
 	p.beginTrace(next)
 	defer p.settleTrace()
 	return p.take(ctx, next)
@@ -145,7 +146,7 @@ func (p *pass) take(ctx context.Context, next step) error {
 	case adoptMove:
 		return p.adoptMove(ctx)
 	case followMove:
-		return p.followMove(ctx)
+		return p.moveWithVolumes(ctx)
 	case cancelMove:
 		return p.cancelMove(ctx)
 	case dropMove:
@@ -179,7 +180,7 @@ func (p *pass) take(ctx context.Context, next step) error {
 	case place:
 		return p.place(ctx)
 	case start:
-		return p.start(ctx)
+		return p.startWithVolumes(ctx)
 	case follow:
 		return p.follow(ctx)
 	case finish:

@@ -62,6 +62,9 @@ func (p *pass) place(ctx context.Context) error {
 	if from != nil {
 		request.Platform, request.Holders = scheduler.PlatformOf(from.Origin.GetPlatform()), from.Holders
 	}
+	if blocked := p.seekVolumes(&request); blocked != nil {
+		return p.holdForVolumes(ctx, blocked)
+	}
 	placing := p.memo.trace.Step("place")
 	chosen, err := p.waitlist.reserve(p.pod, request)
 	placing.With(tracing.Host, chosen.Host).End(err)

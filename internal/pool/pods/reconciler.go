@@ -81,6 +81,8 @@ type Config struct {
 	Copies      Copies
 	Snapshots   Snapshots
 	Moves       *moves.Board
+	// Volumes may be nil if no pod has a claim.
+	Volumes Volumes
 	// Grant lets a host read a subject from its peers.
 	Grant func(subject *snapshotv1.Subject, grantee string) (*snapshotv1.Grant, error)
 	// Shared, if set, names the peers that a host may ask for a pod's images and template.
@@ -162,6 +164,7 @@ type memo struct {
 
 	move    moveMemo
 	forward forwardMemo
+	volumes volumeMemo
 }
 
 // New enters every recorded placement and snapshot, so it must come before any host is followed.
@@ -191,6 +194,10 @@ func newReconciler(config Config, queue work.Queue[types.UID], starts *starting,
 	r.Ledger.Listen(ledger.Listener{Pod: r.queue.Add, Room: r.waitlist.roomGrew})
 	r.Moves.Serve(r.queue.Add)
 	r.Copies.OnChange(r.copiesChanged)
+	if r.Volumes != nil {
+		r.Orders = ordersWithVolumes{r.Orders, r.Volumes, r.Pods}
+		r.Volumes.OnChange(r.queue.Add)
+	}
 
 	for _, freed := range r.Pods.RecentlyFreed() {
 		r.Ledger.AddressFreed(freed.Address, freed.At)

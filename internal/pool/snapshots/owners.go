@@ -14,6 +14,7 @@ import (
 	"github.com/vmpool/vmpool/internal/pool/copies"
 	"github.com/vmpool/vmpool/internal/pool/placement"
 	"github.com/vmpool/vmpool/internal/pool/vmsnapshots"
+	"github.com/vmpool/vmpool/internal/pool/volumes"
 )
 
 // Owners finds out from the API server whether anything still names a snapshot that a host holds.
@@ -61,6 +62,12 @@ func (o Owners) read(ctx context.Context, name *hostv1.SnapshotName) (found, nam
 			return false, false, err
 		}
 		return true, maySleepIn(pod, name.GetId()), nil
+	case hostv1.SnapshotName_OWNER_KIND_VOLUME:
+		volume, err := o.Kube.CoreV1().PersistentVolumes().Get(ctx, name.GetOwnerName(), metav1.GetOptions{})
+		if err != nil {
+			return false, false, err
+		}
+		return true, volumes.NamesCopy(volume, name.GetId()), nil
 	case hostv1.SnapshotName_OWNER_KIND_VM_SNAPSHOT:
 		snapshot, err := o.Client.In(name.GetNamespace()).Get(ctx, name.GetOwnerName(), metav1.GetOptions{})
 		if err != nil {

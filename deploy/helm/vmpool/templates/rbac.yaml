@@ -47,6 +47,16 @@ rules:
   - apiGroups: [""]
     resources: [serviceaccounts/token]
     verbs: [create]
+  # Their claims, and the volumes that it makes for those.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [get]
   # What hosts need to translate Services and enforce policies.
   - apiGroups: [""]
     resources: [namespaces]
