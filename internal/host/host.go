@@ -71,6 +71,8 @@ type Host struct {
 
 	// promising lets one pod at a time take disk for its volumes.
 	promising sync.Mutex
+	// mirroring is held while a running VM's volume is copied.
+	mirroring chan struct{}
 	// describing guards info, which lacks the volumes.
 	describing sync.Mutex
 	info       *hostv1.HostInfo
@@ -101,6 +103,7 @@ func Start(config Config) (*Host, error) {
 	}
 	h := &Host{config: config, logger: logger, records: store, snapshots: config.Workers.Snapshots, fence: fence, pods: map[string]*pod{}}
 	h.ctx, h.cancel = context.WithCancel(context.Background())
+	h.mirroring = make(chan struct{}, 1)
 	h.ledger = capacity.NewLedger(config.Offered, fence.firstVersion())
 	h.feed = feed.New(fence.firstVersion(), h.ledger.Capacity)
 	h.metrics = newMetrics(h)

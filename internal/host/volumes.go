@@ -211,7 +211,7 @@ func (h *Host) CopyVolume(ctx context.Context, request *hostv1.CopyVolumeRequest
 func (h *Host) readVolume(ctx context.Context, request *hostv1.CopyVolumeRequest, slot *snapshots.Slot, read func(context.Context, *os.File) error) error {
 	store := h.config.Workers.Volumes
 	if request.Closed {
-		return store.ReadClosed(ctx, request.Id, request.Serial, read)
+		return store.Read(ctx, request.Id, request.Serial, true, read)
 	}
 	uid, found := store.User(request.Id, request.Serial)
 	if !found {
@@ -219,6 +219,23 @@ func (h *Host) readVolume(ctx context.Context, request *hostv1.CopyVolumeRequest
 	}
 	w, err := h.workerOf(uid)
 	if err != nil {
+		return err
+	}
+	if request.Suspension != "" {
+		return w.WhileSuspended(request.Suspension, func() error { return store.Read(ctx, request.Id, request.Serial, false, read) })
+	}
+	// Each takes room for all of the disk's data, and may take long, so they neither overlap nor keep a slot.
+	leave := func() {}
+	defer func() { leave() }()
+	if err := slot.Lend(ctx, func() error {
+		select {
+		case h.mirroring <- struct{}{}:
+			leave = func() { <-h.mirroring }
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}); err != nil {
 		return err
 	}
 	copied, err := w.CopyVolume(ctx, slot, request.Id, request.Serial)

@@ -157,7 +157,9 @@ func (u *usageReader) pod(pod *corev1.Pod, usage *podv1.Usage, now time.Time) st
 	}
 	for _, volume := range pod.Spec.Volumes {
 		if used, found := named(usage.GetVolumes(), volume.Name); found {
-			out.VolumeStats = append(out.VolumeStats, stats.VolumeStats{Name: volume.Name, FsStats: *filesystemStats(used.GetFilesystem(), at)})
+			out.VolumeStats = append(out.VolumeStats, stats.VolumeStats{
+				Name: volume.Name, FsStats: *filesystemStats(used.GetFilesystem(), at), PVCRef: claimOf(pod, volume.Name),
+			})
 		}
 	}
 	return out
@@ -214,4 +216,14 @@ func filesystemStats(usage *podv1.FilesystemUsage, at time.Time) *stats.FsStats 
 		CapacityBytes:  new(usage.GetCapacityBytes()),
 		InodesUsed:     new(usage.GetInodesUsed()),
 	}
+}
+
+// claimOf returns nil for a volume that is no claim.
+func claimOf(pod *corev1.Pod, volume string) *stats.PVCReference {
+	for _, claim := range podspec.Claims(pod) {
+		if claim.Volume == volume {
+			return &stats.PVCReference{Namespace: pod.Namespace, Name: claim.Name}
+		}
+	}
+	return nil
 }

@@ -2328,7 +2328,9 @@ type CopyVolumeRequest struct {
 	Closed bool          `protobuf:"varint,4,opt,name=closed,proto3" json:"closed,omitempty"`
 	Name   *SnapshotName `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
 	// The manifest of an earlier copy, whose chunks are reused if the host has it.
-	Previous      string `protobuf:"bytes,6,opt,name=previous,proto3" json:"previous,omitempty"`
+	Previous string `protobuf:"bytes,6,opt,name=previous,proto3" json:"previous,omitempty"`
+	// In place of `closed`: the pod is suspended as the snapshot with this ID, and must stay so meanwhile.
+	Suspension    string `protobuf:"bytes,7,opt,name=suspension,proto3" json:"suspension,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2401,6 +2403,13 @@ func (x *CopyVolumeRequest) GetName() *SnapshotName {
 func (x *CopyVolumeRequest) GetPrevious() string {
 	if x != nil {
 		return x.Previous
+	}
+	return ""
+}
+
+func (x *CopyVolumeRequest) GetSuspension() string {
+	if x != nil {
+		return x.Suspension
 	}
 	return ""
 }
@@ -2789,14 +2798,17 @@ const file_api_host_v1_host_proto_rawDesc = "" +
 	"\x13CloseVolumeResponse\x12\x15\n" +
 	"\x06in_use\x18\x01 \x01(\bR\x05inUse\x12\x14\n" +
 	"\x05store\x18\x02 \x01(\tR\x05store\x12\x16\n" +
-	"\x06serial\x18\x03 \x01(\x04R\x06serial\"\xce\x01\n" +
+	"\x06serial\x18\x03 \x01(\x04R\x06serial\"\xee\x01\n" +
 	"\x11CopyVolumeRequest\x12+\n" +
 	"\x05order\x18\x01 \x01(\v2\x15.vmpool.host.v1.OrderR\x05order\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12\x16\n" +
 	"\x06serial\x18\x03 \x01(\x04R\x06serial\x12\x16\n" +
 	"\x06closed\x18\x04 \x01(\bR\x06closed\x120\n" +
 	"\x04name\x18\x05 \x01(\v2\x1c.vmpool.host.v1.SnapshotNameR\x04name\x12\x1a\n" +
-	"\bprevious\x18\x06 \x01(\tR\bprevious\"P\n" +
+	"\bprevious\x18\x06 \x01(\tR\bprevious\x12\x1e\n" +
+	"\n" +
+	"suspension\x18\a \x01(\tR\n" +
+	"suspension\"P\n" +
 	"\x12CopyVolumeResponse\x12:\n" +
 	"\bsnapshot\x18\x01 \x01(\v2\x1e.vmpool.host.v1.SnapshotReportR\bsnapshot\"h\n" +
 	"\x11DropVolumeRequest\x12+\n" +

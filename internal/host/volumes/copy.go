@@ -42,14 +42,15 @@ func (s *Store) User(id string, serial uint64) (uid string, found bool) {
 	return e.PodUID, e.damage == nil && serial > 0 && e.Serial == serial
 }
 
-// ReadClosed calls read with the disk that a closed use has left. A use that begins ends the call first.
-func (s *Store) ReadClosed(ctx context.Context, id string, serial uint64, read func(context.Context, *os.File) error) error {
+// Read calls read with the disk of a use. A later use that begins ends the call first. Unless closed
+// asks for one that writes no more, it is the caller's to know that nothing does.
+func (s *Store) Read(ctx context.Context, id string, serial uint64, closed bool, read func(context.Context, *os.File) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	e := s.lockUnread(id)
-	if e.damage != nil || serial == 0 || e.Serial != serial || e.Closed < serial {
+	if e.damage != nil || serial == 0 || e.Serial != serial || closed && e.Closed < serial {
 		s.mu.Unlock()
-		return errors.Join(fmt.Errorf("the host has no closed disk of the volume's use %d", serial), e.damage)
+		return errors.Join(fmt.Errorf("the host has no disk at rest of the volume's use %d", serial), e.damage)
 	}
 	r, path := &reader{cancel: cancel, done: make(chan struct{})}, s.path(id, e.File)
 	e.reader = r

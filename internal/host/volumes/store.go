@@ -73,7 +73,7 @@ type entry struct {
 	records.Volume
 	// damage is why the record or its disk cannot be used. The directory is then left alone.
 	damage error
-	// reader is the copy that is being made of a closed disk, if any.
+	// reader is the copy that is being made of a disk at rest, if any.
 	reader *reader
 }
 

@@ -53,6 +53,21 @@ func (w *Worker) volumesForBoot(ctx context.Context, hasRun bool) error {
 	return w.beginVolumes()
 }
 
+// WhileSuspended calls read, and fails unless the pod was saved as that snapshot before and still is.
+// A suspension ends for good before the VM runs, so its disks were at rest all the while.
+func (w *Worker) WhileSuspended(snapshot string, read func() error) error {
+	check := func() error {
+		if current := w.suspensionNow(); current.ID != snapshot || current.Manifest == "" {
+			return fmt.Errorf("the pod is not suspended as snapshot %.140q", snapshot)
+		}
+		return nil
+	}
+	if err := check(); err != nil {
+		return err
+	}
+	return errors.Join(read(), check())
+}
+
 // CopyVolume returns a nameless copy of one of the pod's volumes, as a power cut would leave it.
 // Saves and moves wait for it.
 func (w *Worker) CopyVolume(ctx context.Context, slot *snapshots.Slot, id string, serial uint64) (copied *os.File, err error) {
@@ -67,7 +82,6 @@ func (w *Worker) CopyVolume(ctx context.Context, slot *snapshots.Slot, id string
 	if !able {
 		return nil, errors.New("the pod's VM cannot copy its disks")
 	}
-	// A pod that waits to be saved has its slot on loan, and needs it back while it has the VM.
 	err = slot.Lend(ctx, func() (err error) {
 		ctx, cancel := context.WithCancelCause(ctx)
 		defer cancel(nil)

@@ -78,6 +78,7 @@ func (p *pass) lookAtSleep() {
 	}
 	if p.sleep.Stage != placement.Awake {
 		p.copies = p.Copies.Status(p.sleep.SnapshotID)
+		p.countVolumes()
 	}
 	// No copy can be made while the pod's host is silent, so that time does not count.
 	if p.sleep.Stage != placement.Saving || p.sleep.Manifest == "" || p.link != ledger.Known {

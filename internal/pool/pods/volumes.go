@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/pool/placement"
 	"github.com/vmpool/vmpool/internal/pool/podcache"
 	"github.com/vmpool/vmpool/internal/pool/volumes"
 	"github.com/vmpool/vmpool/internal/tracing"
@@ -27,6 +28,7 @@ type Volumes interface {
 	Inspect(pod *corev1.Pod, wakes bool) (volumes.Needs, *volumes.Obstacle)
 	Attach(ctx context.Context, pod *corev1.Pod, to volumes.Target) (*volumes.Obstacle, error)
 	Uses(pod *corev1.Pod, host string, generation uint64) ([]*hostv1.VolumeUse, error)
+	Unsaved(pod *corev1.Pod, snapshot string) (why string, failing bool)
 	OnChange(changed func(types.UID))
 }
 
@@ -128,6 +130,17 @@ func (p *pass) awaitVolumes(blocked *volumes.Obstacle) {
 		p.complain(blocked.Reason, blocked.Message)
 	}
 	p.queue.AddAfter(p.pod.UID, volumePatience)
+}
+
+// countVolumes makes a pod's snapshot count as durable only with its volumes' copies. A host that is
+// lost makes none, and the pod is then better asleep than failed: it can wake if the host returns.
+func (p *pass) countVolumes() {
+	if p.sleep.Stage != placement.Saving || p.sleep.Manifest == "" || over(p.link, p.lease) || !p.copies.Durable || !p.hasClaims() {
+		return
+	}
+	if why, failing := p.Volumes.Unsaved(p.pod, p.sleep.SnapshotID); why != "" {
+		p.copies.Durable, p.copies.Why, p.copies.Failing = false, why, failing
+	}
 }
 
 // renewSources has the next step send the pod again while its host may be fetching a volume, since

@@ -130,6 +130,23 @@ func (c *Controller) Inspect(pod *corev1.Pod, wakes bool) (needs Needs, _ *Obsta
 	return needs, nil
 }
 
+// Unsaved says why a pod that is paused for a snapshot cannot go to sleep on it yet, or nothing once
+// each of its volumes has a durable copy to go with it. failing says that this is not going well.
+func (c *Controller) Unsaved(pod *corev1.Pod, snapshot string) (why string, failing bool) {
+	forget := c.await(pod)
+	found, obstacle := c.find(pod)
+	if obstacle != nil {
+		return obstacle.Message, true
+	}
+	for _, b := range found {
+		if s := c.observe(b.volume, b.record, pod); !s.savedFor(snapshot) {
+			return fmt.Sprintf("volume %s is being copied%s", s.name, s.copyTrouble()), s.copyFailure != "" || s.next.Failing || s.trouble().lost
+		}
+	}
+	forget()
+	return "", false
+}
+
 // Attach records that a placement, which the pod's status names, has the pod's volumes. It may be
 // repeated. No host may hear of the placement before it has returned neither an obstacle nor an error.
 func (c *Controller) Attach(ctx context.Context, pod *corev1.Pod, to Target) (*Obstacle, error) {

@@ -107,6 +107,7 @@ type memo struct {
 	copyFailures int
 	copyAfter    time.Time
 	failedCopy   string
+	copyFailure  string
 	remindAt     time.Time
 	orphan       bool
 }

@@ -32,7 +32,7 @@ func decide(s *situation) (_ change, due bool) {
 	if s.Erased {
 		return change{}, false
 	}
-	for _, rule := range []func(*situation) (change, bool){erase, adopt, resolve, release, keepCopy, accept} {
+	for _, rule := range []func(*situation) (change, bool){erase, adopt, resolve, sleep, release, keepCopy, accept} {
 		if c, due := rule(s); due {
 			return c, true
 		}
@@ -73,6 +73,22 @@ func resolve(s *situation) (change, bool) {
 	return change{}, false
 }
 
+// sleep takes the copy of a paused pod's disk for all of it, once it is certain that the VM never runs again.
+func sleep(s *situation) (change, bool) {
+	if !s.owner.sleep.Stage.Saved() || !s.savedFor(s.owner.sleep.SnapshotID) || s.Copy.Whole {
+		return change{}, false
+	}
+	r, whole := s.Record, *s.Copy
+	whole.Whole = true
+	r.Copy, r.Changed = &whole, time.Time{}
+	return change{Record: r}, true
+}
+
+// savedFor reports whether Copy is the disk that goes with a snapshot of the pod.
+func (r Record) savedFor(snapshot string) bool {
+	return r.Copy != nil && r.Disk != nil && r.Copy.Serial == r.Disk.Serial && r.Copy.Sleeps == snapshot
+}
+
 func release(s *situation) (change, bool) {
 	r := s.Record
 	r.Pod = nil
@@ -85,6 +101,9 @@ func keepCopy(s *situation) (change, bool) {
 	switch next := s.Next; {
 	case next == nil && s.copyDue():
 		r.Next = &Copy{ID: s.freshID, Serial: s.Disk.Serial, Whole: s.Disk.Closed, Taken: s.now}
+		if !s.Disk.Closed {
+			r.Next.Sleeps = s.owner.pausedFor()
+		}
 	case next == nil:
 		return change{}, false
 	case s.next.Durable && s.next.Manifest != "":
@@ -93,8 +112,9 @@ func keepCopy(s *situation) (change, bool) {
 		if r.Copy, r.Next, r.Changed = &made, nil, made.Taken; r.current() {
 			r.Changed = time.Time{}
 		}
-	// A whole copy of a closed disk should not wait behind a part of it.
+	// A copy of a disk that has come to rest should not wait behind an earlier one.
 	case s.diskUsable() && (!next.Whole || next.Serial != s.Disk.Serial),
+		s.owner.pausedFor() != "" && len(s.open()) > 0 && next.Sleeps != s.owner.pausedFor(),
 		len(s.next.Holders) == 0 && (s.nextFailed || s.Disk == nil || next.Serial != s.Disk.Serial):
 		r.Next = nil
 	default:
@@ -109,8 +129,12 @@ func (s *situation) copyDue() bool {
 		return false
 	case s.Disk.Closed:
 		return !s.current() || len(s.copy.Holders) == 0 && !s.settling
+	case s.current() || s.owner.over(*s.Disk):
+		return false
+	case s.owner.pausedFor() != "":
+		return !s.savedFor(s.owner.pausedFor())
 	}
-	return s.interval > 0 && !s.now.Before(s.Changed.Add(s.interval)) && !s.owner.over(*s.Disk) && !s.owner.needs()
+	return s.interval > 0 && !s.now.Before(s.Changed.Add(s.interval)) && !s.owner.needs()
 }
 
 // accept is the one way to an older or an empty disk. A request that does not fit is taken away, so
@@ -124,7 +148,7 @@ func accept(s *situation) (change, bool) {
 	switch {
 	case t.why == "":
 		return refused.because(corev1.EventTypeWarning, "OlderDiskRefused", "%s is removed, since the volume is not lost", api.AnnotationAcceptOlder), true
-	case !t.lost || slices.ContainsFunc(s.open(), func(use Use) bool { return !s.owner.over(use) || s.canSay(use) }):
+	case !t.lost || slices.ContainsFunc(s.open(), func(use Use) bool { return !s.owner.over(use) || s.canSay(use) || !s.troubleOf(use).lost }):
 		return change{}, false
 	case s.accept == acceptEmpty:
 		older = fallback{acceptEmpty, "an empty disk", true}
@@ -178,8 +202,9 @@ func orders(s *situation) (due []order) {
 	if s.Erased {
 		return due
 	}
-	for _, use := range s.open() {
-		if s.owner.over(use) && s.canSay(use) {
+	for _, use := range s.uses() {
+		// A disk that has a whole copy is over, and may have been another pod's than the record's.
+		if over := s.owner.over(use) || s.current() && use == *s.Disk; over && !use.Closed && s.canSay(use) {
 			due = append(due, order{kind: closeOrder, host: use.Host, serial: use.Serial})
 		}
 	}
@@ -261,10 +286,13 @@ func (s *situation) describe() (State, string) {
 }
 
 func (s *situation) copyTrouble() string {
-	if s.Next == nil || len(s.next.Holders) == 0 {
-		return ""
+	switch {
+	case s.copyFailure != "":
+		return ", which has failed: " + s.copyFailure
+	case s.Next != nil && len(s.next.Holders) > 0:
+		return ", and has " + s.next.Why
 	}
-	return ", and has " + s.next.Why
+	return ""
 }
 
 // awaited reports whether a host that matters has yet to answer a new leader, or fail to.

@@ -47,6 +47,6 @@ func newMetrics(registerer prometheus.Registerer, c *Controller) metrics {
 		return max(oldest, time.Since(m.record.Changed).Seconds())
 	}))
 	return metrics{orders: factory.NewCounterVec(prometheus.CounterOpts{
-		Name: "vmpool_volume_orders_total", Help: "Orders about volumes, by kind (close, copy or drop) and by result (ok or error).",
+		Name: "vmpool_volume_orders_total", Help: "Orders about volumes, by kind (close, copy or drop) and by result (ok, cancelled or error).",
 	}, []string{"kind", "result"})}
 }

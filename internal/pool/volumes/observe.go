@@ -117,6 +117,7 @@ func (c *Controller) observe(volume *corev1.PersistentVolume, record Record, own
 	defer c.mu.Unlock()
 	if m := c.memos[volume.Name]; m != nil {
 		s.copyAfter, s.nextFailed = m.copyAfter, record.Next != nil && m.failedCopy == record.Next.ID
+		s.copyFailure = m.copyFailure
 	}
 	return s
 }

@@ -3,6 +3,7 @@ package volumes
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"time"
@@ -81,11 +82,11 @@ func (c *Controller) finish(ctx context.Context, id string, o order, t *try, err
 	t.cancel, t.succeeded, t.notBefore = nil, err == nil, time.Now().Add(watchLag)
 	m := c.memoOf(id)
 	switch {
-	case err == nil || ctx.Err() != nil:
-		if o.kind == copyOrder && err == nil {
-			m.copyFailures = 0
-		}
+	case err == nil:
 		c.metrics.orders.WithLabelValues(string(o.kind), "ok").Inc()
+		return
+	case ctx.Err() != nil:
+		c.metrics.orders.WithLabelValues(string(o.kind), "cancelled").Inc()
 		return
 	case o.kind == copyOrder:
 		c.copyFailed(id, m, o, err)
@@ -104,7 +105,8 @@ func (c *Controller) copyFailed(id string, m *memo, o order, why error) {
 	m.copyFailures++
 	// One that a new pod or a pod's end has cut short is no news.
 	if volume := c.Cache.volume(id); volume != nil && m.copyFailures > 1 {
-		c.Recorder.Eventf(volume, corev1.EventTypeWarning, "VolumeCopyFailed", "Host %s could not copy the volume, and will try again: %.400s", o.host, why)
+		m.copyFailure = fmt.Sprintf("%.400s", why)
+		c.Recorder.Eventf(volume, corev1.EventTypeWarning, "VolumeCopyFailed", "Host %s could not copy the volume, and will try again: %s", o.host, m.copyFailure)
 	}
 }
 
@@ -136,7 +138,7 @@ func (c *Controller) makeCopy(ctx context.Context, id string, o order) error {
 	if err != nil || record.Next == nil || record.Next.ID != o.copy {
 		return err
 	}
-	request := &hostv1.CopyVolumeRequest{Id: id, Serial: o.serial, Closed: record.Next.Whole, Name: copyName(volume, o.copy)}
+	request := &hostv1.CopyVolumeRequest{Id: id, Serial: o.serial, Closed: record.Next.Whole, Suspension: record.Next.Sleeps, Name: copyName(volume, o.copy)}
 	if record.Copy != nil {
 		request.Previous = record.Copy.Manifest
 	}

@@ -54,11 +54,11 @@ func belongs(volume *corev1.PersistentVolume, pool string) bool {
 func (c *Controller) provision(ctx context.Context, name cache.ObjectName) error {
 	c.wakeWaiters(name)
 	claim := c.Cache.claim(name)
-	if claim == nil || claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil ||
+	if claim == nil || claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil || ptr.Deref(claim.Spec.StorageClassName, "") == "" ||
 		claim.Annotations[annotationProvisioner] != api.Provisioner(c.Pool) || c.Cache.volume(volumeName(claim)) != nil {
 		return nil
 	}
-	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, ptr.Deref(claim.Spec.StorageClassName, ""), metav1.GetOptions{})
+	class, err := c.Client.StorageV1().StorageClasses().Get(ctx, *claim.Spec.StorageClassName, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"time"
@@ -84,6 +85,10 @@ func (c *Controller) enter(volume *corev1.PersistentVolume, record Record) {
 	m := c.memoOf(volume.Name)
 	last := m.record
 	m.orphan = false
+	// What kept the last copies from being made need not concern the next.
+	if !reflect.DeepEqual(last.Copy, record.Copy) || !reflect.DeepEqual(last.Disk, record.Disk) {
+		m.copyFailures, m.copyAfter, m.copyFailure = 0, time.Time{}, ""
+	}
 	c.index(volume.Name, m, record)
 	c.mu.Unlock()
 	for _, copied := range record.copies() {

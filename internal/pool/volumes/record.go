@@ -74,6 +74,8 @@ type Copy struct {
 	Serial uint64    `json:"serial"`
 	Whole  bool      `json:"whole,omitempty"`
 	Taken  time.Time `json:"taken"`
+	// Sleeps is the snapshot for which the pod was paused meanwhile. If the pod goes to sleep on that, the copy is whole.
+	Sleeps string `json:"sleeps,omitempty"`
 }
 
 // RecordOf reads the record of a pool's volume.
@@ -101,8 +103,8 @@ func (r Record) String() string {
 
 // open returns the uses that may write, or may have.
 func (r Record) open() []Use {
-	if r.Disk != nil && !r.Disk.Closed {
-		return append([]Use{*r.Disk}, r.Pending...)
+	if r.Disk != nil && !r.Disk.Closed && !r.current() {
+		return r.uses()
 	}
 	return slices.Clone(r.Pending)
 }
@@ -144,13 +146,17 @@ func (r Record) void(serial uint64) Record {
 
 // closed records a host's answer to the closing of a use: its store, and the last use that began there.
 func (r Record) closed(serial uint64, store string, begun uint64, now time.Time) Record {
-	open := r.open()
-	i := slices.IndexFunc(open, func(u Use) bool { return u.Serial == serial })
-	if i < 0 || open[i].Store != store {
+	uses := r.uses()
+	i := slices.IndexFunc(uses, func(u Use) bool { return u.Serial == serial })
+	if i < 0 || uses[i].Store != store {
 		return r
 	}
-	use := open[i]
-	if use.Closed = true; begun == serial || r.Disk != nil && r.Disk.Serial == serial {
+	use := uses[i]
+	switch use.Closed = true; {
+	case r.Disk != nil && r.Disk.Serial == serial:
+		r.Disk = &use
+		return r
+	case begun == serial:
 		return r.begun(use, now)
 	}
 	return r.void(serial)

@@ -31,6 +31,8 @@ type situation struct {
 	// nextFailed says that Next will come to nothing, and copyAfter is when another may begin.
 	nextFailed bool
 	copyAfter  time.Time
+	// copyFailure is why the last copies have failed, if several have.
+	copyFailure string
 	// freshID is for a copy that begins now.
 	freshID string
 	now     time.Time
@@ -78,6 +80,14 @@ func (o ownerView) over(use Use) bool {
 // sleepsOn reports whether the pod is still the snapshot that a use was to wake it from.
 func (o ownerView) sleepsOn(use Use) bool {
 	return use.Wakes != "" && o.sleep.Stage.Saved() && o.sleep.SnapshotID == use.Wakes
+}
+
+// pausedFor returns the snapshot that the pod is saved as, while it waits to go to sleep on that.
+func (o ownerView) pausedFor() string {
+	if o.sleep.Stage != placement.Saving || o.sleep.Manifest == "" {
+		return ""
+	}
+	return o.sleep.SnapshotID
 }
 
 // needs reports whether the pod's memory goes with the volume as it is.
