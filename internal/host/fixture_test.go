@@ -26,6 +26,7 @@ import (
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 	"github.com/vmpool/vmpool/internal/host/worker"
 	"github.com/vmpool/vmpool/internal/tracing/tracingtest"
 	"github.com/vmpool/vmpool/snapshot"
@@ -50,6 +51,8 @@ type fixture struct {
 	order    records.Order
 	lease    worker.Lease
 	spans    tracingtest.Recorder
+	// keepsVolumes counts from the next start.
+	keepsVolumes bool
 }
 
 func withHost(t *testing.T, test func(*testing.T, *fixture)) {
@@ -99,10 +102,16 @@ func (f *fixture) start() {
 	})
 	require.NoError(f.t, err)
 	f.process.store = holder.Store()
+	var disks *volumes.Store
+	if f.keepsVolumes {
+		disks, err = volumes.Open(volumes.Config{Records: store, Snapshots: holder, Logger: slog.New(slog.DiscardHandler)})
+		require.NoError(f.t, err)
+	}
 	f.host, err = Start(Config{
 		Workers: &worker.Environment{
 			Machines: f.process, Images: f.process, Network: f.process, Records: store, Snapshots: holder,
 			Stock:             f.process,
+			Volumes:           disks,
 			Lease:             &f.lease,
 			Logs:              podlog.Layout{Dir: filepath.Join(f.dir, "pods"), LinkDir: filepath.Join(f.t.TempDir(), "containers"), MaxFileBytes: 1 << 20, MaxFiles: 3},
 			LogBytesPerSecond: 64 << 10,

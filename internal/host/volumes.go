@@ -136,13 +136,16 @@ func (h *Host) publishInfo(info *hostv1.HostInfo) {
 
 // checkVolumeOrder returns the gRPC error for an order that cannot be carried out.
 func (h *Host) checkVolumeOrder(request proto.Message, id string) error {
+	if err := h.understand(request); err != nil {
+		return err
+	}
 	if h.config.Workers.Volumes == nil {
 		return status.Error(codes.Unimplemented, "the host keeps no volumes")
 	}
 	if err := volumes.CheckID(id); err != nil {
 		return h.fail(invalid(fmt.Errorf("id: %w", err)))
 	}
-	return h.understand(request)
+	return nil
 }
 
 // admitVolumeOrder does not keep the fence, since a flush or a deletion may take long. A serial is

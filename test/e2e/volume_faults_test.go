@@ -40,6 +40,7 @@ func TestAVolumeIsNeverOlderThanItsLastSyncedWriteUnlessAskedFor(t *testing.T) {
 	}{
 		{"a synced write survives the host's power loss", syncedWriteSurvives},
 		{"through a partition the next pod waits for the newest data", partitionedVolumeWaits},
+		{"a hibernated pod needs nothing of its last host", sleeperOutlivesItsHost},
 		{"a lost host is never drained, and its volume goes back only when asked", lostVolumeGoesBack},
 	} {
 		require.True(t, t.Run(step.name, func(t *testing.T) {
@@ -63,7 +64,7 @@ func syncedWriteSurvives(x *exposed) {
 	x.Devcluster("host", "kill", x.host)
 	x.Devcluster("host", "start", x.host)
 	// On a slow machine the host is given up first. Either way another VM gets the disk.
-	x.Kubectl("delete", "pod", "first")
+	x.Kubectl("delete", "pod", "first", "--grace-period=1")
 	x.Start(pinnedTo(x.host, claimant("second", "data")))
 	assert.Equal(x.T, "synced", x.WaitExec("second", "cat /data/file"))
 }
@@ -81,6 +82,21 @@ func partitionedVolumeWaits(x *exposed) {
 	x.Devcluster("host", "heal", x.host)
 	x.WaitReady("third")
 	assert.Equal(x.T, "newest", x.WaitExec("third", "cat /data/file"))
+	awaitNoDiskOn(x.Env, x.host, x.volume)
+}
+
+func sleeperOutlivesItsHost(x *exposed) {
+	x.awaitState(x.host, "Ready")
+	x.Move("third", x.host)
+	x.write("third", "asleep")
+	x.Kubectl("annotate", "pod", "third", api.AnnotationHibernate+"=true")
+	x.Kubectl("wait", "pod", "third", "--for=condition="+api.ConditionHibernated, "--timeout="+harness.Patience.String())
+	x.Devcluster("host", "kill", x.host)
+	x.Kubectl("annotate", "pod", "third", "--overwrite", api.AnnotationHibernate+"=false", api.AnnotationHostSelector+"="+onlyHost(x.other))
+	x.WaitReady("third")
+	// From the disk, and not from the guest's cache.
+	assert.Equal(x.T, "asleep", x.WaitExec("third", "dd if=/data/file iflag=direct bs=4096"))
+	x.Devcluster("host", "start", x.host)
 	awaitNoDiskOn(x.Env, x.host, x.volume)
 }
 
@@ -109,4 +125,26 @@ func lostVolumeGoesBack(x *exposed) {
 	assert.Equal(x.T, "copied", x.WaitExec("fourth", "cat /data/file"))
 	assert.NotContains(x.T, awaitVolumeState(x.Env, x.volume, "Attached"), api.AnnotationAcceptOlder)
 	x.Kubectl("wait", "vmhost", x.host, "--for=condition=Drained", "--timeout="+harness.Patience.String())
+}
+
+func TestTheAutoscalerKeepsTheHostThatHasAVolumesOnlyCopy(t *testing.T) {
+	s := scaleSecondPool(harness.Plain(t), "--autoscale-hold=2s", "--autoscale-headroom=0")
+	deleteClaimsAfter(s.Env)
+	createClaim(s.Env, "data", api.NodeName(harness.SecondPool), "")
+	doomed := scaleIn{Env: s.Env, host: harness.HostOf(s.Start(harness.OnPool(claimant("first", "data"), harness.SecondPool)))}
+	s.WaitExec("first", "echo only | dd of=/data/file conv=fsync && sync /data")
+	s.cordonFixed(false)
+
+	// The autoscaler removes a dead host without a hold, as soon as it is drained.
+	s.Devcluster("host", "kill", doomed.host)
+	doomed.setSpec(doomed.host, "dead", true)
+	doomed.awaitDrainReason("HandingOverVolumes", volumeOfClaim(s.Env, "data"))
+	s.Create(harness.OnPool(claimant("second", "data"), harness.SecondPool))
+	awaitWaiting(s.Env, "second", "VolumeLost")
+	require.Equal(t, "draining", doomed.vmHost().Annotations[api.AnnotationScaleIn])
+
+	s.Devcluster("host", "start", doomed.host)
+	s.WaitReady("second")
+	assert.Equal(t, "only", s.WaitExec("second", "cat /data/file"))
+	s.Kubectl("wait", "vmhost", doomed.host, "--for=delete", "--timeout="+harness.Patience.String())
 }

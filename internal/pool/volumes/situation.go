@@ -79,12 +79,12 @@ func (o ownerView) over(use Use) bool {
 
 // sleepsOn reports whether the pod is still the snapshot that a use was to wake it from.
 func (o ownerView) sleepsOn(use Use) bool {
-	return use.Wakes != "" && o.sleep.Stage.Saved() && o.sleep.SnapshotID == use.Wakes
+	return use.Wakes != "" && !o.gone && o.sleep.Stage.Saved() && o.sleep.SnapshotID == use.Wakes
 }
 
 // pausedFor returns the snapshot that the pod is saved as, while it waits to go to sleep on that.
 func (o ownerView) pausedFor() string {
-	if o.sleep.Stage != placement.Saving || o.sleep.Manifest == "" {
+	if o.gone || o.sleep.Stage != placement.Saving || o.sleep.Manifest == "" {
 		return ""
 	}
 	return o.sleep.SnapshotID
@@ -190,7 +190,7 @@ type fallback struct {
 func (s *situation) fallback() fallback {
 	switch {
 	case len(s.Pending) > 0 && s.Disk != nil && (s.has(*s.Disk) || s.copyUsable()):
-		return fallback{fmt.Sprintf("disk-%d", s.Disk.Serial), "the disk from before it went there", s.Disk.Closed}
+		return fallback{fmt.Sprintf("disk-%d", s.Disk.Serial), "the disk from before it went there", s.Disk.Closed || s.current()}
 	case s.Copy != nil && !s.copy.Lost:
 		return fallback{s.Copy.ID, "the copy of " + s.Copy.Taken.UTC().Format(time.RFC3339), len(s.copy.Holders) > 0}
 	}
