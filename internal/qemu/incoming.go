@@ -20,6 +20,9 @@ type incomingDisk interface {
 	Sync() error
 }
 
+// overlayExport names all that QEMU needs to serve an overlay.
+const overlayExport = "overlay"
+
 // createIncomingDisk replaces the writable disk in dir with an empty one.
 func createIncomingDisk(dir string, size int64, pc *PC) (*os.File, error) {
 	disk, err := os.OpenFile(filepath.Join(dir, diskFile), os.O_RDWR|os.O_CREATE|os.O_TRUNC, 0o600)
@@ -51,6 +54,9 @@ func (d rawDisk) Write(offset int64, data []byte) error {
 }
 
 func (d rawDisk) Zero(offset, length int64) error {
+	if length == 0 {
+		return nil
+	}
 	return os.NewSyscallError("fallocate", unix.Fallocate(int(d.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, length))
 }
 
@@ -75,7 +81,7 @@ func (vm *VM) withIncomingDisk(ctx context.Context, file *os.File, fill func(inc
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	overlay, err := nbd.Open(conn, mirrorName)
+	overlay, err := nbd.Open(conn, overlayExport)
 	if err != nil {
 		return fmt.Errorf("open its overlay: %w", err)
 	}
@@ -88,14 +94,14 @@ func (vm *VM) withIncomingDisk(ctx context.Context, file *os.File, fill func(inc
 }
 
 func exportOverlay(ctx context.Context, monitor *qmp.Client, listener *os.File) error {
-	if err := monitor.ExecuteWithFile(ctx, "getfd", qmp.Arguments{"fdname": mirrorName}, listener, nil); err != nil {
+	if err := monitor.ExecuteWithFile(ctx, "getfd", qmp.Arguments{"fdname": overlayExport}, listener, nil); err != nil {
 		return err
 	}
-	address := qmp.Arguments{"type": "fd", "data": qmp.Arguments{"str": mirrorName}}
+	address := qmp.Arguments{"type": "fd", "data": qmp.Arguments{"str": overlayExport}}
 	if err := monitor.Execute(ctx, "nbd-server-start", qmp.Arguments{"addr": address}, nil); err != nil {
 		return err
 	}
 	return monitor.Execute(ctx, "block-export-add", qmp.Arguments{
-		"type": "nbd", "id": "overlay", "name": mirrorName, "node-name": slotNode(writableSlot), "writable": true,
+		"type": "nbd", "id": overlayExport, "name": overlayExport, "node-name": slotNode(writableSlot), "writable": true,
 	}, nil)
 }

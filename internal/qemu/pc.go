@@ -170,12 +170,16 @@ func (c *commandLine) addPC(r record, a attachments, caps diskCaps) {
 	c.add("-drive", "if=none,id=seed,driver=raw,read-only=on,%s/dev/fdset/%d%s", openedFile, seedSet, caps.options())
 
 	const disk = "drive=drive0,bootindex=1,werror=report,rerror=report"
+	extra := c.addExtraDrives(a.extra, caps)
 	if !r.PC.Windows {
 		c.add("-rtc", "base=utc")
 		c.add("-device", "virtio-net-pci,netdev=nic,romfile=,guest_announce=off,mac=%s", network.GuestMAC)
 		c.add("-device", "virtio-blk-pci,num-queues=1,%s", disk)
 		c.add("-device", "virtio-blk-pci,num-queues=1,drive=seed")
 		c.add("-device", "virtio-rng-pci")
+		for _, drive := range extra {
+			c.add("-device", "virtio-blk-pci,num-queues=1,%s", drive)
+		}
 		return
 	}
 	// Windows keeps time by counting ticks, and has drivers for these devices as it comes.
@@ -183,6 +187,21 @@ func (c *commandLine) addPC(r record, a attachments, caps diskCaps) {
 	c.add("-device", "e1000e,netdev=nic,romfile=,mac=%s", network.GuestMAC)
 	c.add("-device", "ide-hd,bus=ide.0,%s", disk)
 	c.add("-device", "ide-cd,bus=ide.1,drive=seed")
+	for i, drive := range extra {
+		c.add("-device", "ide-hd,bus=ide.%d,%s", 2+i, drive)
+	}
+}
+
+// addExtraDrives returns the options of each one's device.
+func (c *commandLine) addExtraDrives(disks []*os.File, caps diskCaps) (devices []string) {
+	for i, disk := range disks {
+		slot := extraSlot(i)
+		c.add("-add-fd", "fd=%d,set=%d", c.pass(disk), slot)
+		c.add("-drive", "if=none,id=drive%d,driver=raw,node-name=%s,auto-read-only=off,read-only=off,discard=unmap,%s/dev/fdset/%[1]d%[4]s",
+			slot, slotNode(slot), openedFile, caps.options())
+		devices = append(devices, fmt.Sprintf("drive=drive%d,serial=claim%d,werror=report,rerror=report", slot, i))
+	}
+	return devices
 }
 
 // seedSet is a set of descriptors that a PC has no other use for.

@@ -31,6 +31,7 @@ const (
 
 	leastFullVMMemory = 128 * mib
 	leastFullVMDisk   = 16 * mib
+	freeSATAPorts     = 4
 )
 
 var (
@@ -109,6 +110,9 @@ func (r *Refusal) checkBoot(path *field.Path, pod *corev1.Pod) {
 	for i := range spec.Volumes {
 		r.add(path.Child("volumes").Index(i), whyNotInFullVM(&spec.Volumes[i]))
 	}
+	if boot.Profile == podv1.DiskBoot_PROFILE_WINDOWS {
+		r.atMost(path.Child("volumes"), int64(len(Claims(pod))), freeSATAPorts, "claims under the Windows profile")
+	}
 	for i := range spec.Containers {
 		if path := path.Child("containers").Index(i); i == 0 {
 			r.checkDiskContainer(path, &spec.Containers[i])
@@ -125,8 +129,11 @@ func whyNotInFullVM(volume *corev1.Volume) string {
 	switch {
 	case isAutomaticToken(volume.Name):
 		return ""
-	case volume.Name != api.CloudInitVolume:
-		return "a full VM takes only a volume named " + api.CloudInitVolume
+	case volume.Name == api.CloudInitVolume:
+	case !IsClaim(volume):
+		return "a full VM takes only claims, as volumeDevices, and a volume named " + api.CloudInitVolume
+	default:
+		return because(volume.PersistentVolumeClaim != nil && volume.PersistentVolumeClaim.ReadOnly, "a full VM can write to all its disks")
 	}
 	return because(volume.Secret == nil && volume.ConfigMap == nil && volume.Projected == nil, "cloud-init's data must be a secret, a configMap or projected")
 }
@@ -149,7 +156,7 @@ func (r *Refusal) checkDiskContainer(path *field.Path, container *corev1.Contain
 		r.add(path.Child(asked.field), because(asked.set, noAgent))
 	}
 	for i, mount := range container.VolumeMounts {
-		r.add(path.Child("volumeMounts").Index(i), because(!isAutomaticToken(mount.Name), noAgent))
+		r.add(path.Child("volumeMounts").Index(i), because(!isAutomaticToken(mount.Name), "a full VM has no agent to mount it; give it a Block claim in volumeDevices"))
 	}
 	r.checkOutsideProbe(path.Child("startupProbe"), container.StartupProbe)
 	r.checkOutsideProbe(path.Child("readinessProbe"), container.ReadinessProbe)

@@ -30,6 +30,7 @@ func TestAFullVMIsRefusedWhatNeedsTheAgent(t *testing.T) {
 		"spec.containers[0].startupProbe.tcpSocket.host": `containers: [{startupProbe: {tcpSocket: {host: a, port: 1}}}]`,
 		"spec.hostAliases":                               `containers: [{}], hostAliases: [{ip: 192.0.2.1}]`,
 		"spec.volumes[0]":                                `containers: [{}], volumes: [{name: cloud-init, emptyDir: {}}]`,
+		"spec.volumes[2]":                                `containers: [{}], volumes: [{name: a, ephemeral: {}}, {name: b, persistentVolumeClaim: {}}, {name: c, persistentVolumeClaim: {readOnly: true}}]`,
 		"spec.volumes[1]":                                `containers: [{}], volumes: [{name: cloud-init, secret: {}}, {name: other, secret: {}}]`,
 	} {
 		assert.Equal(t, []string{field}, refusedFields(t, Check(diskPod(t, spec))))

@@ -65,6 +65,7 @@ func Check(pod *corev1.Pod) error {
 	refusal.checkRestartPolicies(path, &spec)
 	refusal.checkLimits(path, pod)
 	refusal.checkBoot(path, pod)
+	refusal.checkClaims(path, pod)
 	if _, err := HostSelector(pod); err != nil {
 		refusal.add(annotationPath(api.AnnotationHostSelector), err.Error())
 	}

@@ -85,6 +85,7 @@ func (t *translator) container(in *corev1.Container, kind podv1.ContainerKind) *
 		Stdin:                      in.Stdin,
 		StdinOnce:                  in.StdinOnce,
 		Tty:                        in.TTY,
+		Devices:                    devices(in),
 	}
 	out.Image.Download = t.bootsFromDisk() && diskurl.Is(in.Image)
 	if lifecycle := in.Lifecycle; lifecycle != nil {

@@ -87,8 +87,8 @@ func fullVM(podName, image, memory, disk string, annotations ...string) *corev1.
 	return pod
 }
 
-// awaitWaiting returns once a pod's container waits with a message that has this text.
-func awaitWaiting(e *harness.Env, podName, text string) {
+// awaitContainerWaiting returns once a pod's container waits with a message that has this text.
+func awaitContainerWaiting(e *harness.Env, podName, text string) {
 	e.T.Helper()
 	e.WaitPod(podName, "to wait with "+text, func(pod *corev1.Pod) bool {
 		return slices.ContainsFunc(pod.Status.ContainerStatuses, func(status corev1.ContainerStatus) bool {

@@ -31,7 +31,7 @@ func TestAFullVMThatPowersOffFollowsTheRestartPolicy(t *testing.T) {
 	assert.Equal(t, "Completed", e.WaitPhase("once", corev1.PodSucceeded).Status.ContainerStatuses[0].State.Terminated.Reason)
 	assert.Contains(t, e.Kubectl("logs", "once"), "done for today")
 
-	awaitWaiting(e, "always", "back-off")
+	awaitContainerWaiting(e, "always", "back-off")
 	assert.Positive(t, e.GetPod("always").Status.ContainerStatuses[0].RestartCount)
 	assert.Contains(t, e.Kubectl("logs", "always", "--previous"), "done for today")
 
@@ -62,7 +62,7 @@ func TestAFullVMSaysWhyItCannotBoot(t *testing.T) {
 	}
 	for name, test := range causes {
 		e.Create(fullVM(name, test.image, "128Mi", "16Mi"))
-		awaitWaiting(e, name, test.cause)
+		awaitContainerWaiting(e, name, test.cause)
 		if name != "altered" {
 			e.Kubectl("delete", "pod", name)
 		}

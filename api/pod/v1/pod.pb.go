@@ -569,7 +569,7 @@ type Machine struct {
 	// What the VM takes from its host's offer, overhead included.
 	Charge *Resources `protobuf:"bytes,4,opt,name=charge,proto3" json:"charge,omitempty"`
 	// Set for a guest that boots its own system from the image of the pod's one container.
-	DiskBoot      *DiskBoot `protobuf:"bytes,60,opt,name=disk_boot,json=diskBoot,proto3" json:"disk_boot,omitempty"`
+	DiskBoot      *DiskBoot `protobuf:"bytes,5,opt,name=disk_boot,json=diskBoot,proto3" json:"disk_boot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -960,7 +960,8 @@ type Container struct {
 	// For an ephemeral container, the container whose PID namespace it joins.
 	TargetContainer string `protobuf:"bytes,22,opt,name=target_container,json=targetContainer,proto3" json:"target_container,omitempty"`
 	// Why the leader could not resolve this container. It waits with CreateContainerConfigError.
-	ConfigError   string `protobuf:"bytes,23,opt,name=config_error,json=configError,proto3" json:"config_error,omitempty"`
+	ConfigError   string    `protobuf:"bytes,23,opt,name=config_error,json=configError,proto3" json:"config_error,omitempty"`
+	Devices       []*Device `protobuf:"bytes,24,rep,name=devices,proto3" json:"devices,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1156,6 +1157,66 @@ func (x *Container) GetConfigError() string {
 	return ""
 }
 
+func (x *Container) GetDevices() []*Device {
+	if x != nil {
+		return x.Devices
+	}
+	return nil
+}
+
+// Device gives a container a claim's disk as a block device.
+type Device struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Volume        string                 `protobuf:"bytes,1,opt,name=volume,proto3" json:"volume,omitempty"`
+	Path          string                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Device) Reset() {
+	*x = Device{}
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Device) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Device) ProtoMessage() {}
+
+func (x *Device) ProtoReflect() protoreflect.Message {
+	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Device.ProtoReflect.Descriptor instead.
+func (*Device) Descriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Device) GetVolume() string {
+	if x != nil {
+		return x.Volume
+	}
+	return ""
+}
+
+func (x *Device) GetPath() string {
+	if x != nil {
+		return x.Path
+	}
+	return ""
+}
+
 type EnvVar struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1167,7 +1228,7 @@ type EnvVar struct {
 
 func (x *EnvVar) Reset() {
 	*x = EnvVar{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1240,7 @@ func (x *EnvVar) String() string {
 func (*EnvVar) ProtoMessage() {}
 
 func (x *EnvVar) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[8]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1253,7 @@ func (x *EnvVar) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EnvVar.ProtoReflect.Descriptor instead.
 func (*EnvVar) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{8}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *EnvVar) GetName() string {
@@ -1217,14 +1278,14 @@ type Image struct {
 	// Tried in order. hostd removes them before the pod goes to the guest.
 	Credentials []*RegistryCredential `protobuf:"bytes,3,rep,name=credentials,proto3" json:"credentials,omitempty"`
 	// The reference is a disk's URL, followed by "@" and its checksum.
-	Download      bool `protobuf:"varint,60,opt,name=download,proto3" json:"download,omitempty"`
+	Download      bool `protobuf:"varint,4,opt,name=download,proto3" json:"download,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Image) Reset() {
 	*x = Image{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1236,7 +1297,7 @@ func (x *Image) String() string {
 func (*Image) ProtoMessage() {}
 
 func (x *Image) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[9]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1249,7 +1310,7 @@ func (x *Image) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Image.ProtoReflect.Descriptor instead.
 func (*Image) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{9}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Image) GetReference() string {
@@ -1292,7 +1353,7 @@ type RegistryCredential struct {
 
 func (x *RegistryCredential) Reset() {
 	*x = RegistryCredential{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1304,7 +1365,7 @@ func (x *RegistryCredential) String() string {
 func (*RegistryCredential) ProtoMessage() {}
 
 func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[10]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1317,7 +1378,7 @@ func (x *RegistryCredential) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegistryCredential.ProtoReflect.Descriptor instead.
 func (*RegistryCredential) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{10}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RegistryCredential) GetUsername() string {
@@ -1363,7 +1424,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1375,7 +1436,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[11]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1388,7 +1449,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{11}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Mount) GetVolume() string {
@@ -1446,7 +1507,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1458,7 +1519,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[12]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1471,7 +1532,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{12}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Limits) GetMilliCpuRequest() int64 {
@@ -1525,7 +1586,7 @@ type Security struct {
 
 func (x *Security) Reset() {
 	*x = Security{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1537,7 +1598,7 @@ func (x *Security) String() string {
 func (*Security) ProtoMessage() {}
 
 func (x *Security) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[13]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1550,7 +1611,7 @@ func (x *Security) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Security.ProtoReflect.Descriptor instead.
 func (*Security) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{13}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Security) GetUser() uint32 {
@@ -1653,7 +1714,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1665,7 +1726,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[14]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1678,7 +1739,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{14}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Probe) GetAction() *Action {
@@ -1748,7 +1809,7 @@ type Action struct {
 
 func (x *Action) Reset() {
 	*x = Action{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1760,7 +1821,7 @@ func (x *Action) String() string {
 func (*Action) ProtoMessage() {}
 
 func (x *Action) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[15]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1773,7 +1834,7 @@ func (x *Action) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action.ProtoReflect.Descriptor instead.
 func (*Action) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Action) GetKind() isAction_Kind {
@@ -1885,6 +1946,7 @@ type Volume struct {
 	//
 	//	*Volume_EmptyDir
 	//	*Volume_Files
+	//	*Volume_Claim
 	Source        isVolume_Source `protobuf_oneof:"source"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1892,7 +1954,7 @@ type Volume struct {
 
 func (x *Volume) Reset() {
 	*x = Volume{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1904,7 +1966,7 @@ func (x *Volume) String() string {
 func (*Volume) ProtoMessage() {}
 
 func (x *Volume) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[16]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1917,7 +1979,7 @@ func (x *Volume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Volume.ProtoReflect.Descriptor instead.
 func (*Volume) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Volume) GetName() string {
@@ -1952,6 +2014,15 @@ func (x *Volume) GetFiles() *Files {
 	return nil
 }
 
+func (x *Volume) GetClaim() *Claim {
+	if x != nil {
+		if x, ok := x.Source.(*Volume_Claim); ok {
+			return x.Claim
+		}
+	}
+	return nil
+}
+
 type isVolume_Source interface {
 	isVolume_Source()
 }
@@ -1964,9 +2035,78 @@ type Volume_Files struct {
 	Files *Files `protobuf:"bytes,3,opt,name=files,proto3,oneof"`
 }
 
+type Volume_Claim struct {
+	Claim *Claim `protobuf:"bytes,4,opt,name=claim,proto3,oneof"`
+}
+
 func (*Volume_EmptyDir) isVolume_Source() {}
 
 func (*Volume_Files) isVolume_Source() {}
+
+func (*Volume_Claim) isVolume_Source() {}
+
+// Claim is a persistent volume: a disk of its own, which the VM has from its start.
+type Claim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Containers get the disk itself. Otherwise it has an ext4 file system.
+	Block    bool `protobuf:"varint,1,opt,name=block,proto3" json:"block,omitempty"`
+	ReadOnly bool `protobuf:"varint,2,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// The files are given to the pod's fs_group only if the top directory is not yet.
+	GroupOnRootMismatch bool `protobuf:"varint,3,opt,name=group_on_root_mismatch,json=groupOnRootMismatch,proto3" json:"group_on_root_mismatch,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
+}
+
+func (x *Claim) Reset() {
+	*x = Claim{}
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Claim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Claim) ProtoMessage() {}
+
+func (x *Claim) ProtoReflect() protoreflect.Message {
+	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Claim.ProtoReflect.Descriptor instead.
+func (*Claim) Descriptor() ([]byte, []int) {
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *Claim) GetBlock() bool {
+	if x != nil {
+		return x.Block
+	}
+	return false
+}
+
+func (x *Claim) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Claim) GetGroupOnRootMismatch() bool {
+	if x != nil {
+		return x.GroupOnRootMismatch
+	}
+	return false
+}
 
 type EmptyDir struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1979,7 +2119,7 @@ type EmptyDir struct {
 
 func (x *EmptyDir) Reset() {
 	*x = EmptyDir{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1991,7 +2131,7 @@ func (x *EmptyDir) String() string {
 func (*EmptyDir) ProtoMessage() {}
 
 func (x *EmptyDir) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[17]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2004,7 +2144,7 @@ func (x *EmptyDir) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EmptyDir.ProtoReflect.Descriptor instead.
 func (*EmptyDir) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{17}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *EmptyDir) GetInMemory() bool {
@@ -2033,7 +2173,7 @@ type Files struct {
 
 func (x *Files) Reset() {
 	*x = Files{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2045,7 +2185,7 @@ func (x *Files) String() string {
 func (*Files) ProtoMessage() {}
 
 func (x *Files) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[18]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2058,7 +2198,7 @@ func (x *Files) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Files.ProtoReflect.Descriptor instead.
 func (*Files) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{18}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Files) GetFiles() []*File {
@@ -2088,7 +2228,7 @@ type File struct {
 
 func (x *File) Reset() {
 	*x = File{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2100,7 +2240,7 @@ func (x *File) String() string {
 func (*File) ProtoMessage() {}
 
 func (x *File) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[19]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2113,7 +2253,7 @@ func (x *File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use File.ProtoReflect.Descriptor instead.
 func (*File) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{19}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *File) GetPath() string {
@@ -2153,7 +2293,7 @@ type Action_Exec struct {
 
 func (x *Action_Exec) Reset() {
 	*x = Action_Exec{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2165,7 +2305,7 @@ func (x *Action_Exec) String() string {
 func (*Action_Exec) ProtoMessage() {}
 
 func (x *Action_Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[21]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2178,7 +2318,7 @@ func (x *Action_Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Exec.ProtoReflect.Descriptor instead.
 func (*Action_Exec) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 0}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16, 0}
 }
 
 func (x *Action_Exec) GetCommand() []string {
@@ -2198,7 +2338,7 @@ type Action_Header struct {
 
 func (x *Action_Header) Reset() {
 	*x = Action_Header{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2210,7 +2350,7 @@ func (x *Action_Header) String() string {
 func (*Action_Header) ProtoMessage() {}
 
 func (x *Action_Header) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[22]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2223,7 +2363,7 @@ func (x *Action_Header) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_Header.ProtoReflect.Descriptor instead.
 func (*Action_Header) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 1}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16, 1}
 }
 
 func (x *Action_Header) GetName() string {
@@ -2253,7 +2393,7 @@ type Action_HTTP struct {
 
 func (x *Action_HTTP) Reset() {
 	*x = Action_HTTP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2265,7 +2405,7 @@ func (x *Action_HTTP) String() string {
 func (*Action_HTTP) ProtoMessage() {}
 
 func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[23]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2278,7 +2418,7 @@ func (x *Action_HTTP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_HTTP.ProtoReflect.Descriptor instead.
 func (*Action_HTTP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 2}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16, 2}
 }
 
 func (x *Action_HTTP) GetTls() bool {
@@ -2326,7 +2466,7 @@ type Action_TCP struct {
 
 func (x *Action_TCP) Reset() {
 	*x = Action_TCP{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2338,7 +2478,7 @@ func (x *Action_TCP) String() string {
 func (*Action_TCP) ProtoMessage() {}
 
 func (x *Action_TCP) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[24]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2351,7 +2491,7 @@ func (x *Action_TCP) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_TCP.ProtoReflect.Descriptor instead.
 func (*Action_TCP) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 3}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16, 3}
 }
 
 func (x *Action_TCP) GetHost() string {
@@ -2378,7 +2518,7 @@ type Action_GRPC struct {
 
 func (x *Action_GRPC) Reset() {
 	*x = Action_GRPC{}
-	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2390,7 +2530,7 @@ func (x *Action_GRPC) String() string {
 func (*Action_GRPC) ProtoMessage() {}
 
 func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
-	mi := &file_api_pod_v1_pod_proto_msgTypes[25]
+	mi := &file_api_pod_v1_pod_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2403,7 +2543,7 @@ func (x *Action_GRPC) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Action_GRPC.ProtoReflect.Descriptor instead.
 func (*Action_GRPC) Descriptor() ([]byte, []int) {
-	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{15, 4}
+	return file_api_pod_v1_pod_proto_rawDescGZIP(), []int{16, 4}
 }
 
 func (x *Action_GRPC) GetPort() uint32 {
@@ -2458,7 +2598,7 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\n" +
 	"disk_bytes\x18\x03 \x01(\x03R\tdiskBytes\x120\n" +
 	"\x06charge\x18\x04 \x01(\v2\x18.vmpool.pod.v1.ResourcesR\x06charge\x124\n" +
-	"\tdisk_boot\x18< \x01(\v2\x17.vmpool.pod.v1.DiskBootR\bdiskBoot\"\xb6\x02\n" +
+	"\tdisk_boot\x18\x05 \x01(\v2\x17.vmpool.pod.v1.DiskBootR\bdiskBoot\"\xb6\x02\n" +
 	"\bDiskBoot\x12<\n" +
 	"\bfirmware\x18\x01 \x01(\x0e2 .vmpool.pod.v1.DiskBoot.FirmwareR\bfirmware\x129\n" +
 	"\aprofile\x18\x02 \x01(\x0e2\x1f.vmpool.pod.v1.DiskBoot.ProfileR\aprofile\x12\x19\n" +
@@ -2490,7 +2630,7 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\aoptions\x18\x03 \x03(\tR\aoptions\x12*\n" +
 	"\x11inherit_from_host\x18\x04 \x01(\bR\x0finheritFromHost\x123\n" +
 	"\x13host_searches_after\x18\x05 \x01(\rH\x00R\x11hostSearchesAfter\x88\x01\x01B\x16\n" +
-	"\x14_host_searches_after\"\xd9\a\n" +
+	"\x14_host_searches_after\"\x8a\b\n" +
 	"\tContainer\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x120\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x1c.vmpool.pod.v1.ContainerKindR\x04kind\x12*\n" +
@@ -2519,7 +2659,11 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"stdin_once\x18\x14 \x01(\bR\tstdinOnce\x12\x10\n" +
 	"\x03tty\x18\x15 \x01(\bR\x03tty\x12)\n" +
 	"\x10target_container\x18\x16 \x01(\tR\x0ftargetContainer\x12!\n" +
-	"\fconfig_error\x18\x17 \x01(\tR\vconfigError\"2\n" +
+	"\fconfig_error\x18\x17 \x01(\tR\vconfigError\x12/\n" +
+	"\adevices\x18\x18 \x03(\v2\x15.vmpool.pod.v1.DeviceR\adevices\"4\n" +
+	"\x06Device\x12\x16\n" +
+	"\x06volume\x18\x01 \x01(\tR\x06volume\x12\x12\n" +
+	"\x04path\x18\x02 \x01(\tR\x04path\"2\n" +
 	"\x06EnvVar\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\"\xc2\x01\n" +
@@ -2528,7 +2672,7 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\vpull_policy\x18\x02 \x01(\x0e2\x19.vmpool.pod.v1.PullPolicyR\n" +
 	"pullPolicy\x12C\n" +
 	"\vcredentials\x18\x03 \x03(\v2!.vmpool.pod.v1.RegistryCredentialR\vcredentials\x12\x1a\n" +
-	"\bdownload\x18< \x01(\bR\bdownload\"\x9a\x01\n" +
+	"\bdownload\x18\x04 \x01(\bR\bdownload\"\x9a\x01\n" +
 	"\x12RegistryCredential\x12\x1a\n" +
 	"\busername\x18\x01 \x01(\tR\busername\x12\x1a\n" +
 	"\bpassword\x18\x02 \x01(\tR\bpassword\x12%\n" +
@@ -2596,12 +2740,17 @@ const file_api_pod_v1_pod_proto_rawDesc = "" +
 	"\x04GRPC\x12\x12\n" +
 	"\x04port\x18\x01 \x01(\rR\x04port\x12\x18\n" +
 	"\aservice\x18\x02 \x01(\tR\aserviceB\x06\n" +
-	"\x04kind\"\x8c\x01\n" +
+	"\x04kind\"\xba\x01\n" +
 	"\x06Volume\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\tempty_dir\x18\x02 \x01(\v2\x17.vmpool.pod.v1.EmptyDirH\x00R\bemptyDir\x12,\n" +
-	"\x05files\x18\x03 \x01(\v2\x14.vmpool.pod.v1.FilesH\x00R\x05filesB\b\n" +
-	"\x06source\"Q\n" +
+	"\x05files\x18\x03 \x01(\v2\x14.vmpool.pod.v1.FilesH\x00R\x05files\x12,\n" +
+	"\x05claim\x18\x04 \x01(\v2\x14.vmpool.pod.v1.ClaimH\x00R\x05claimB\b\n" +
+	"\x06source\"o\n" +
+	"\x05Claim\x12\x14\n" +
+	"\x05block\x18\x01 \x01(\bR\x05block\x12\x1b\n" +
+	"\tread_only\x18\x02 \x01(\bR\breadOnly\x123\n" +
+	"\x16group_on_root_mismatch\x18\x03 \x01(\bR\x13groupOnRootMismatch\"Q\n" +
 	"\bEmptyDir\x12\x1b\n" +
 	"\tin_memory\x18\x01 \x01(\bR\binMemory\x12(\n" +
 	"\x10size_limit_bytes\x18\x02 \x01(\x03R\x0esizeLimitBytes\"U\n" +
@@ -2649,7 +2798,7 @@ func file_api_pod_v1_pod_proto_rawDescGZIP() []byte {
 }
 
 var file_api_pod_v1_pod_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_api_pod_v1_pod_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_api_pod_v1_pod_proto_goTypes = []any{
 	(RestartPolicy)(0),            // 0: vmpool.pod.v1.RestartPolicy
 	(ContainerKind)(0),            // 1: vmpool.pod.v1.ContainerKind
@@ -2665,78 +2814,82 @@ var file_api_pod_v1_pod_proto_goTypes = []any{
 	(*Network)(nil),               // 11: vmpool.pod.v1.Network
 	(*Resolver)(nil),              // 12: vmpool.pod.v1.Resolver
 	(*Container)(nil),             // 13: vmpool.pod.v1.Container
-	(*EnvVar)(nil),                // 14: vmpool.pod.v1.EnvVar
-	(*Image)(nil),                 // 15: vmpool.pod.v1.Image
-	(*RegistryCredential)(nil),    // 16: vmpool.pod.v1.RegistryCredential
-	(*Mount)(nil),                 // 17: vmpool.pod.v1.Mount
-	(*Limits)(nil),                // 18: vmpool.pod.v1.Limits
-	(*Security)(nil),              // 19: vmpool.pod.v1.Security
-	(*Probe)(nil),                 // 20: vmpool.pod.v1.Probe
-	(*Action)(nil),                // 21: vmpool.pod.v1.Action
-	(*Volume)(nil),                // 22: vmpool.pod.v1.Volume
-	(*EmptyDir)(nil),              // 23: vmpool.pod.v1.EmptyDir
-	(*Files)(nil),                 // 24: vmpool.pod.v1.Files
-	(*File)(nil),                  // 25: vmpool.pod.v1.File
-	nil,                           // 26: vmpool.pod.v1.Pod.SysctlsEntry
-	(*Action_Exec)(nil),           // 27: vmpool.pod.v1.Action.Exec
-	(*Action_Header)(nil),         // 28: vmpool.pod.v1.Action.Header
-	(*Action_HTTP)(nil),           // 29: vmpool.pod.v1.Action.HTTP
-	(*Action_TCP)(nil),            // 30: vmpool.pod.v1.Action.TCP
-	(*Action_GRPC)(nil),           // 31: vmpool.pod.v1.Action.GRPC
-	(*durationpb.Duration)(nil),   // 32: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 33: google.protobuf.Timestamp
-	(*NetworkPolicy)(nil),         // 34: vmpool.pod.v1.NetworkPolicy
+	(*Device)(nil),                // 14: vmpool.pod.v1.Device
+	(*EnvVar)(nil),                // 15: vmpool.pod.v1.EnvVar
+	(*Image)(nil),                 // 16: vmpool.pod.v1.Image
+	(*RegistryCredential)(nil),    // 17: vmpool.pod.v1.RegistryCredential
+	(*Mount)(nil),                 // 18: vmpool.pod.v1.Mount
+	(*Limits)(nil),                // 19: vmpool.pod.v1.Limits
+	(*Security)(nil),              // 20: vmpool.pod.v1.Security
+	(*Probe)(nil),                 // 21: vmpool.pod.v1.Probe
+	(*Action)(nil),                // 22: vmpool.pod.v1.Action
+	(*Volume)(nil),                // 23: vmpool.pod.v1.Volume
+	(*Claim)(nil),                 // 24: vmpool.pod.v1.Claim
+	(*EmptyDir)(nil),              // 25: vmpool.pod.v1.EmptyDir
+	(*Files)(nil),                 // 26: vmpool.pod.v1.Files
+	(*File)(nil),                  // 27: vmpool.pod.v1.File
+	nil,                           // 28: vmpool.pod.v1.Pod.SysctlsEntry
+	(*Action_Exec)(nil),           // 29: vmpool.pod.v1.Action.Exec
+	(*Action_Header)(nil),         // 30: vmpool.pod.v1.Action.Header
+	(*Action_HTTP)(nil),           // 31: vmpool.pod.v1.Action.HTTP
+	(*Action_TCP)(nil),            // 32: vmpool.pod.v1.Action.TCP
+	(*Action_GRPC)(nil),           // 33: vmpool.pod.v1.Action.GRPC
+	(*durationpb.Duration)(nil),   // 34: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
+	(*NetworkPolicy)(nil),         // 36: vmpool.pod.v1.NetworkPolicy
 }
 var file_api_pod_v1_pod_proto_depIdxs = []int32{
 	8,  // 0: vmpool.pod.v1.Pod.machine:type_name -> vmpool.pod.v1.Machine
 	11, // 1: vmpool.pod.v1.Pod.network:type_name -> vmpool.pod.v1.Network
 	0,  // 2: vmpool.pod.v1.Pod.restart_policy:type_name -> vmpool.pod.v1.RestartPolicy
 	13, // 3: vmpool.pod.v1.Pod.containers:type_name -> vmpool.pod.v1.Container
-	22, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
-	32, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
-	26, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
-	33, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
+	23, // 4: vmpool.pod.v1.Pod.volumes:type_name -> vmpool.pod.v1.Volume
+	34, // 5: vmpool.pod.v1.Pod.grace_period:type_name -> google.protobuf.Duration
+	28, // 6: vmpool.pod.v1.Pod.sysctls:type_name -> vmpool.pod.v1.Pod.SysctlsEntry
+	35, // 7: vmpool.pod.v1.Pod.deadline:type_name -> google.protobuf.Timestamp
 	7,  // 8: vmpool.pod.v1.Pod.stop:type_name -> vmpool.pod.v1.Stop
-	32, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
+	34, // 9: vmpool.pod.v1.Stop.grace_period:type_name -> google.protobuf.Duration
 	10, // 10: vmpool.pod.v1.Machine.charge:type_name -> vmpool.pod.v1.Resources
 	9,  // 11: vmpool.pod.v1.Machine.disk_boot:type_name -> vmpool.pod.v1.DiskBoot
 	4,  // 12: vmpool.pod.v1.DiskBoot.firmware:type_name -> vmpool.pod.v1.DiskBoot.Firmware
 	5,  // 13: vmpool.pod.v1.DiskBoot.profile:type_name -> vmpool.pod.v1.DiskBoot.Profile
 	12, // 14: vmpool.pod.v1.Network.resolver:type_name -> vmpool.pod.v1.Resolver
-	34, // 15: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
+	36, // 15: vmpool.pod.v1.Network.policy:type_name -> vmpool.pod.v1.NetworkPolicy
 	1,  // 16: vmpool.pod.v1.Container.kind:type_name -> vmpool.pod.v1.ContainerKind
-	15, // 17: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
-	14, // 18: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
-	17, // 19: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
-	18, // 20: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
-	19, // 21: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
-	20, // 22: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
-	20, // 23: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
-	20, // 24: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
-	21, // 25: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
-	21, // 26: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
-	2,  // 27: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
-	16, // 28: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
-	3,  // 29: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
-	21, // 30: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
-	32, // 31: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
-	32, // 32: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	32, // 33: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
-	32, // 34: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
-	27, // 35: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
-	29, // 36: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
-	30, // 37: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
-	31, // 38: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
-	32, // 39: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
-	23, // 40: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
-	24, // 41: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
-	25, // 42: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
-	28, // 43: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
-	44, // [44:44] is the sub-list for method output_type
-	44, // [44:44] is the sub-list for method input_type
-	44, // [44:44] is the sub-list for extension type_name
-	44, // [44:44] is the sub-list for extension extendee
-	0,  // [0:44] is the sub-list for field type_name
+	16, // 17: vmpool.pod.v1.Container.image:type_name -> vmpool.pod.v1.Image
+	15, // 18: vmpool.pod.v1.Container.env:type_name -> vmpool.pod.v1.EnvVar
+	18, // 19: vmpool.pod.v1.Container.mounts:type_name -> vmpool.pod.v1.Mount
+	19, // 20: vmpool.pod.v1.Container.limits:type_name -> vmpool.pod.v1.Limits
+	20, // 21: vmpool.pod.v1.Container.security:type_name -> vmpool.pod.v1.Security
+	21, // 22: vmpool.pod.v1.Container.startup_probe:type_name -> vmpool.pod.v1.Probe
+	21, // 23: vmpool.pod.v1.Container.liveness_probe:type_name -> vmpool.pod.v1.Probe
+	21, // 24: vmpool.pod.v1.Container.readiness_probe:type_name -> vmpool.pod.v1.Probe
+	22, // 25: vmpool.pod.v1.Container.post_start:type_name -> vmpool.pod.v1.Action
+	22, // 26: vmpool.pod.v1.Container.pre_stop:type_name -> vmpool.pod.v1.Action
+	14, // 27: vmpool.pod.v1.Container.devices:type_name -> vmpool.pod.v1.Device
+	2,  // 28: vmpool.pod.v1.Image.pull_policy:type_name -> vmpool.pod.v1.PullPolicy
+	17, // 29: vmpool.pod.v1.Image.credentials:type_name -> vmpool.pod.v1.RegistryCredential
+	3,  // 30: vmpool.pod.v1.Mount.propagation:type_name -> vmpool.pod.v1.Propagation
+	22, // 31: vmpool.pod.v1.Probe.action:type_name -> vmpool.pod.v1.Action
+	34, // 32: vmpool.pod.v1.Probe.initial_delay:type_name -> google.protobuf.Duration
+	34, // 33: vmpool.pod.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	34, // 34: vmpool.pod.v1.Probe.period:type_name -> google.protobuf.Duration
+	34, // 35: vmpool.pod.v1.Probe.grace_period:type_name -> google.protobuf.Duration
+	29, // 36: vmpool.pod.v1.Action.exec:type_name -> vmpool.pod.v1.Action.Exec
+	31, // 37: vmpool.pod.v1.Action.http:type_name -> vmpool.pod.v1.Action.HTTP
+	32, // 38: vmpool.pod.v1.Action.tcp:type_name -> vmpool.pod.v1.Action.TCP
+	33, // 39: vmpool.pod.v1.Action.grpc:type_name -> vmpool.pod.v1.Action.GRPC
+	34, // 40: vmpool.pod.v1.Action.sleep:type_name -> google.protobuf.Duration
+	25, // 41: vmpool.pod.v1.Volume.empty_dir:type_name -> vmpool.pod.v1.EmptyDir
+	26, // 42: vmpool.pod.v1.Volume.files:type_name -> vmpool.pod.v1.Files
+	24, // 43: vmpool.pod.v1.Volume.claim:type_name -> vmpool.pod.v1.Claim
+	27, // 44: vmpool.pod.v1.Files.files:type_name -> vmpool.pod.v1.File
+	30, // 45: vmpool.pod.v1.Action.HTTP.headers:type_name -> vmpool.pod.v1.Action.Header
+	46, // [46:46] is the sub-list for method output_type
+	46, // [46:46] is the sub-list for method input_type
+	46, // [46:46] is the sub-list for extension type_name
+	46, // [46:46] is the sub-list for extension extendee
+	0,  // [0:46] is the sub-list for field type_name
 }
 
 func init() { file_api_pod_v1_pod_proto_init() }
@@ -2747,8 +2900,8 @@ func file_api_pod_v1_pod_proto_init() {
 	file_api_pod_v1_policy_proto_init()
 	file_api_pod_v1_pod_proto_msgTypes[0].OneofWrappers = []any{}
 	file_api_pod_v1_pod_proto_msgTypes[6].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[13].OneofWrappers = []any{}
-	file_api_pod_v1_pod_proto_msgTypes[15].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[14].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[16].OneofWrappers = []any{
 		(*Action_Exec_)(nil),
 		(*Action_Http)(nil),
 		(*Action_Tcp)(nil),
@@ -2756,18 +2909,19 @@ func file_api_pod_v1_pod_proto_init() {
 		(*Action_Sleep)(nil),
 		(*Action_Invalid)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[16].OneofWrappers = []any{
+	file_api_pod_v1_pod_proto_msgTypes[17].OneofWrappers = []any{
 		(*Volume_EmptyDir)(nil),
 		(*Volume_Files)(nil),
+		(*Volume_Claim)(nil),
 	}
-	file_api_pod_v1_pod_proto_msgTypes[19].OneofWrappers = []any{}
+	file_api_pod_v1_pod_proto_msgTypes[21].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_pod_v1_pod_proto_rawDesc), len(file_api_pod_v1_pod_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   26,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -40,7 +40,9 @@ func (k agentGuests) start(ctx context.Context, launcher *qemu.Launcher, spec qe
 	if err != nil {
 		return nil, err
 	}
-	k.warm.Grow(spec.Machine)
+	if len(spec.ExtraDisks) == 0 {
+		k.warm.Grow(spec.Machine)
+	}
 	return k.adopt(vm, false), nil
 }
 

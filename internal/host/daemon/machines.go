@@ -18,6 +18,7 @@ import (
 	"github.com/vmpool/vmpool/internal/guestlink"
 	"github.com/vmpool/vmpool/internal/host/fullvm"
 	"github.com/vmpool/vmpool/internal/host/share"
+	"github.com/vmpool/vmpool/internal/host/volumes"
 	"github.com/vmpool/vmpool/internal/host/worker"
 	"github.com/vmpool/vmpool/internal/qemu"
 	"github.com/vmpool/vmpool/snapshot"
@@ -37,6 +38,7 @@ type machines struct {
 	sharer  *share.Sharer
 	warm    *warmVMs
 	fullVMs *fullvm.Host
+	volumes *volumes.Store
 	// tried is closed after the first attempt to open the launcher.
 	tried chan struct{}
 
@@ -123,7 +125,7 @@ func (m *machines) awaitRoom(ctx context.Context) (*qemu.Launcher, error) {
 }
 
 func (m *machines) spec(uid string, size *podv1.Machine, tap *os.File) qemu.Spec {
-	return qemu.Spec{ID: uid, Dir: vmDir(m.config.StateDir, uid), Machine: size, Tap: tap}
+	return qemu.Spec{ID: uid, Dir: vmDir(m.config.StateDir, uid), Machine: size, Tap: tap, ExtraDisks: m.volumes.Paths(uid)}
 }
 
 func (m *machines) Start(ctx context.Context, uid string, size *podv1.Machine, tap *os.File, shared []*snapshotv1.Source) (worker.VM, error) {

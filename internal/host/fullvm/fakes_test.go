@@ -31,6 +31,7 @@ import (
 // fakePC is a PC and the network to it.
 type fakePC struct {
 	worker.VM
+	worker.DiskCopier
 	dir string
 	off chan qemu.Power
 	say func([]byte)

@@ -21,6 +21,7 @@ import (
 // PC is a running QEMU, whose guest may be on or off.
 type PC interface {
 	worker.VM
+	worker.DiskCopier
 	Dir() string
 	PowerUp(context.Context) error
 	PressPowerButton(context.Context) error

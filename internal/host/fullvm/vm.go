@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -174,6 +175,14 @@ func (v *vm) Capture(ctx context.Context) (worker.Capture, error) {
 		return nil, err
 	}
 	return pc.Capture(ctx)
+}
+
+func (v *vm) CopyDisk(ctx context.Context, index int) (*os.File, error) {
+	pc, err := v.booted()
+	if err != nil {
+		return nil, err
+	}
+	return pc.CopyDisk(ctx, index)
 }
 
 func (v *vm) Offer(ctx context.Context, lease *snapshot.Lease) (worker.Sender, worker.Captured, error) {
