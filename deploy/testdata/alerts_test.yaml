@@ -94,6 +94,22 @@ tests:
               summary: "Snapshots and hibernated pods with no copy that answers in pool blue: 3."
               description: They cannot be woken or forked. Keep the disks of the hosts that are lost.
 
+  - name: volumes that are lost and that are unavailable count together
+    interval: 1m
+    input_series:
+      - {series: 'vmpool_volumes{pool="blue", state="Attached"}', values: 9x20}
+      - {series: 'vmpool_volumes{pool="blue", state="Lost"}', values: 0x10 1x10}
+      - {series: 'vmpool_volumes{pool="blue", state="Unavailable"}', values: 0x10 2x10}
+    alert_rule_test:
+      - {alertname: VMPoolVolumeUnavailable, eval_time: 10m}
+      - alertname: VMPoolVolumeUnavailable
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {pool: blue, severity: critical}
+            exp_annotations:
+              summary: "Volumes whose newest data is on a host that does not answer in pool blue: 3."
+              description: Their pods wait, and say how to go on from an older copy. Keep the disks of the hosts that are lost.
+
   - name: a long drain of short moves is not stuck, and one long move is
     interval: 1m
     input_series:

@@ -100,7 +100,14 @@ func TestTheDashboardAndAlertsWorkOnARealPrometheus(t *testing.T) {
 	api := startPrometheus(e)
 	// A histogram gives no number until something has happened.
 	e.Start(harness.Pod("busy", harness.Idle))
-	for _, command := range []string{"move", "hibernate", "wake"} {
+	// A source that does not hear of its target's resumption at once records no pause.
+	e.Eventually("a move whose pause is known", func() error {
+		if said := administrator(e).run("move", "busy", patient); !strings.Contains(said, "with a pause of") {
+			return fmt.Errorf("the plugin said %q", said)
+		}
+		return nil
+	})
+	for _, command := range []string{"hibernate", "wake"} {
 		administrator(e).run(command, "busy", patient)
 	}
 

@@ -16,10 +16,16 @@ import (
 
 // Cordon keeps new pods off a host, and returns once the leader does.
 func (a Actor) Cordon(ctx context.Context, host *v1alpha1.VMHost) (Outcome, error) {
-	if _, err := a.setSpec(ctx, host, object{"unschedulable": true}); err != nil {
+	host, err := a.setSpec(ctx, host, object{"unschedulable": true})
+	if err != nil {
 		return Outcome{}, err
 	}
-	if err := a.awaitHost(ctx, host, func(now *v1alpha1.VMHost) (sighting, error) { return sighting{done: cluster.Closed(now)}, nil }); err != nil {
+	err = a.awaitHost(ctx, host, func(now *v1alpha1.VMHost) (sighting, error) {
+		// It may still look closed for a cause that has just ended.
+		seen := cluster.HostCondition(now, v1alpha1.HostReady).ObservedGeneration >= host.Generation
+		return sighting{done: seen && cluster.Closed(now)}, nil
+	})
+	if err != nil {
 		return Outcome{}, fmt.Errorf("the cordon of %s is recorded, but not confirmed: %w", host.Name, err)
 	}
 	return hostOutcome(host, "is cordoned"), nil

@@ -74,7 +74,10 @@ func (a Actor) drain(ctx context.Context, host *v1alpha1.VMHost, spec object) (D
 		})
 		return seen, nil
 	})
-	if err != nil {
+	if err != nil && host.Spec.Dead {
+		return report, fmt.Errorf("%s is not drained: %w\nIt stays declared dead. Bring its disk back, or give up what only it holds: %s",
+			host.Name, err, output.Command("kubectl", "delete", "vmhost", host.Name))
+	} else if err != nil {
 		return report, fmt.Errorf("%s is not drained: %w\nA drain goes on until it is called off: %s", host.Name, err, output.Plugin("uncordon", host.Name))
 	}
 	report.Message = fmt.Sprintf("%s is drained, after %s", host.Name, time.Since(began).Round(100*time.Millisecond))

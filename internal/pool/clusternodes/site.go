@@ -118,7 +118,9 @@ func (s site) plan(known ledger.Host) []action {
 // drained needs both words: the condition for those who wait on it, and the ledger, since the
 // condition may be left from an earlier drain.
 func (s site) drained(known ledger.Host) bool {
-	return (s.host.Spec.Drain || s.standing().Drain != "") && known.Cordoned && known.Placed == 0 && known.VMs == 0 &&
+	// The last reports of a host that has died stay in the ledger.
+	empty := known.VMs == 0 || known.Lease.Dead && known.Link == ledger.Unreachable
+	return (s.host.Spec.Drain || s.standing().Drain != "") && known.Cordoned && known.Placed == 0 && empty &&
 		meta.IsStatusConditionTrue(s.host.Status.Conditions, v1alpha1.HostDrained)
 }
 

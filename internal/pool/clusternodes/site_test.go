@@ -46,6 +46,8 @@ func unguarded(s *scene)     { s.guard, s.hasBudget = nil, false }
 func unjoined(s *scene)      { unguarded(s); s.host, s.tripwire = nil, nil }
 func marked(s *scene)        { s.host.Annotations = map[string]string{annotationLeaving: "true"} }
 func unreachable(s *scene)   { s.known.Link = ledger.Unreachable }
+func withAVM(s *scene)       { s.known.VMs = 1 }
+func dead(s *scene)          { s.known.Lease.Dead = true }
 func grown(s *scene)         { s.known.Info.SetAside.MemoryBytes *= 2 }
 func saidDrained(s *scene) {
 	s.host.Status.Conditions = []metav1.Condition{{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue}}
@@ -82,17 +84,19 @@ func TestPlan(t *testing.T) {
 			edits: edits{evictTripwire, drained, unguarded, func(s *scene) { s.host.Spec.Drain = true }}, want: []action{createTripwire},
 		},
 
-		"unlabelled":              {edits: edits{unlabel}, drains: true},
-		"unlabelled and drained":  {edits: edits{unlabel, drained, unguarded}, drains: true, want: []action{markLeaving}},
-		"marked":                  {edits: edits{unlabel, drained, unguarded, marked}, drains: true, want: []action{dismissHostd}},
-		"hostd has yet to stop":   {edits: edits{unlabel, drained, unguarded, marked, withoutHostd}, drains: true},
-		"hostd has stopped":       {edits: edits{unlabel, drained, unguarded, marked, withoutHostd, unreachable}, drains: true, want: []action{deleteHost}},
-		"labelled again in time":  {edits: edits{marked}, want: []action{unmarkLeaving}},
-		"unlabelled before join":  {edits: edits{unlabel, unjoined}, want: []action{dismissHostd}},
-		"hostd not by the chart":  {edits: edits{unlabel, withoutHostd, unreachable}},
-		"node deleted under pods": {edits: edits{unguarded, evictTripwire, unreachable, func(s *scene) { s.node = nil }}},
-		"no such node at join":    {edits: edits{unguarded, evictTripwire, unreachable, drained, func(s *scene) { s.node, s.host.Status.Offered = nil, nil }}},
-		"node deleted when empty": {edits: edits{unguarded, evictTripwire, unreachable, drained, func(s *scene) { s.node = nil }}, want: []action{deleteHost}},
+		"unlabelled":                      {edits: edits{unlabel}, drains: true},
+		"unlabelled and drained":          {edits: edits{unlabel, drained, unguarded}, drains: true, want: []action{markLeaving}},
+		"unlabelled and silent with a VM": {edits: edits{unlabel, drained, unguarded, unreachable, withAVM}, drains: true},
+		"unlabelled and dead with a VM":   {edits: edits{unlabel, drained, unguarded, unreachable, withAVM, dead}, drains: true, want: []action{markLeaving}},
+		"marked":                          {edits: edits{unlabel, drained, unguarded, marked}, drains: true, want: []action{dismissHostd}},
+		"hostd has yet to stop":           {edits: edits{unlabel, drained, unguarded, marked, withoutHostd}, drains: true},
+		"hostd has stopped":               {edits: edits{unlabel, drained, unguarded, marked, withoutHostd, unreachable}, drains: true, want: []action{deleteHost}},
+		"labelled again in time":          {edits: edits{marked}, want: []action{unmarkLeaving}},
+		"unlabelled before join":          {edits: edits{unlabel, unjoined}, want: []action{dismissHostd}},
+		"hostd not by the chart":          {edits: edits{unlabel, withoutHostd, unreachable}},
+		"node deleted under pods":         {edits: edits{unguarded, evictTripwire, unreachable, func(s *scene) { s.node = nil }}},
+		"no such node at join":            {edits: edits{unguarded, evictTripwire, unreachable, drained, func(s *scene) { s.node, s.host.Status.Offered = nil, nil }}},
+		"node deleted when empty":         {edits: edits{unguarded, evictTripwire, unreachable, drained, func(s *scene) { s.node = nil }}, want: []action{deleteHost}},
 	} {
 		s := inService()
 		for _, edit := range c.edits {

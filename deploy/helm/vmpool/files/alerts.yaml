@@ -50,6 +50,14 @@ groups:
           summary: "Snapshots and hibernated pods with no copy that answers in pool POOL: {{ $value }}."
           description: They cannot be woken or forked. Keep the disks of the hosts that are lost.
 
+      - alert: VMPoolVolumeUnavailable
+        expr: sum by (pool) (max by (pool, state) (vmpool_volumes{pool="POOL", state=~"Lost|Unavailable"})) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Volumes whose newest data is on a host that does not answer in pool POOL: {{ $value }}."
+          description: Their pods wait, and say how to go on from an older copy. Keep the disks of the hosts that are lost.
+
       - alert: VMPoolMoveStuck
         expr: max by (pool) (vmpool_oldest_move_seconds{pool="POOL"}) > 15 * 60
         labels: {severity: warning}
