@@ -42,8 +42,10 @@ metadata: {name: closed}
 spec: {podSelector: {matchLabels: {app: debian}}, policyTypes: [Ingress, Egress]}
 `
 
-// fingerprint tells of a guest's boot, and of what it has on its disk rather than in its cache.
-const fingerprint = "cat /proc/sys/kernel/random/boot_id; sync; echo 1 >/proc/sys/vm/drop_caches; cat /root/data* | cksum"
+// fingerprint tells of a guest's boot, and of what it has on its disks rather than in its cache.
+const fingerprint = "cat /proc/sys/kernel/random/boot_id; sync; echo 1 >/proc/sys/vm/drop_caches; cksum /root/data* " + claimDisk
+
+const claimDisk = "/dev/disk/by-id/virtio-claim0"
 
 func tcpProbe(port int32) *corev1.Probe {
 	return &corev1.Probe{ProbeHandler: corev1.ProbeHandler{TCPSocket: &corev1.TCPSocketAction{Port: intstr.FromInt32(port)}}, PeriodSeconds: 1}
@@ -55,9 +57,9 @@ type machine struct {
 	name, had string
 }
 
-// change writes more to the disk.
+// change writes more to the disks.
 func (m *machine) change() {
-	m.had = m.WaitExec(m.name, "head -c 3M /dev/urandom >$(mktemp /root/dataXXX); "+fingerprint)
+	m.had = m.WaitExec(m.name, "head -c 3M /dev/urandom >$(mktemp /root/dataXXX); head -c 1M /dev/urandom >"+claimDisk+"; "+fingerprint)
 }
 
 func (m *machine) assertUnchanged() {
@@ -87,7 +89,10 @@ func TestDebianRunsAsAFullVM(t *testing.T) {
 	pod.Spec.Volumes = []corev1.Volume{{Name: api.CloudInitVolume, VolumeSource: corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "first-boot"}}}}
 	other := fullVM("other", image, "384Mi", "1Gi", onFirst, api.AnnotationFirmware+"=uefi", api.AnnotationOSProfile+"=windows", api.AnnotationSSHUser+"=debian")
 	other.Spec.TerminationGracePeriodSeconds = pod.Spec.TerminationGracePeriodSeconds
-	shared.Create(pod, other, smallPodOn(hosts[1], "client", harness.Idle))
+	deleteClaimsAfter(shared)
+	createClaim(shared, "data", poolClass, "volumeMode: Block,")
+	createClaim(shared, "sata", poolClass, "volumeMode: Block,")
+	shared.Create(withDevice(pod, "data"), withDevice(other, "sata"), smallPodOn(hosts[1], "client", harness.Idle))
 	shared.WaitReady("client")
 	pod = shared.WaitReady("debian")
 	shared.WaitExec("debian", "systemd-run busybox httpd -f -p 8080 -h /srv; systemd-run busybox httpd -f -p 127.0.0.1:8081 -h /srv")
@@ -191,8 +196,8 @@ func TestDebianRunsAsAFullVM(t *testing.T) {
 	run("the Windows profile boots by UEFI, is ready by ping, and sleeps and moves too", func(t *testing.T, m *machine) {
 		m.name = "other"
 		m.WaitReady(m.name)
-		devices := m.WaitExec(m.name, "id -un; ls -d /sys/bus/pci/drivers/*/0*; ls /sys/firmware; lsblk -dno NAME,LABEL")
-		for _, expected := range []string{"debian\n", "efi\n", "/ahci/", "/e1000e/", "sr0  cidata"} {
+		devices := m.WaitExec(m.name, "id -un; ls -d /sys/bus/pci/drivers/*/0*; ls /sys/firmware; lsblk -dno NAME,LABEL; ls /dev/disk/by-id")
+		for _, expected := range []string{"debian\n", "efi\n", "/ahci/", "/e1000e/", "sr0  cidata", "_claim0"} {
 			assert.Contains(t, devices, expected)
 		}
 		assert.NotContains(t, devices, "virtio")
@@ -202,10 +207,13 @@ func TestDebianRunsAsAFullVM(t *testing.T) {
 		m.sleepAndWakeOn(hosts[0])
 		assert.Equal(t, before, m.WaitExec(m.name, boot))
 	})
-	run("deletion presses the power button", func(t *testing.T, m *machine) {
-		console := startKubectl(m.Env, nil, "logs", "--follow", "--tail=1", m.name)
-		console.await(`\S`)
+	run("deletion presses the power button, and its claim outlives it", func(t *testing.T, m *machine) {
+		claimed := m.Exec(m.name, "sha256sum <"+claimDisk)
+		console := startKubectl(m.Env, nil, "logs", "--follow", m.name)
+		console.await("SeaBIOS")
 		m.Kubectl("delete", "pod", m.name, "other")
 		console.await("reboot: Power down")
+		m.Start(withDevice(harness.Pod("heir", harness.Idle), "data"))
+		assert.Equal(t, claimed, m.Exec("heir", "sha256sum </dev/data"))
 	})
 }
