@@ -22,6 +22,7 @@ import (
 	nodev1 "k8s.io/api/node/v1"
 	policyv1 "k8s.io/api/policy/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/yaml"
 
@@ -118,6 +119,15 @@ func TestDefaults(t *testing.T) {
 	for name := range rendered {
 		assert.NotRegexp(t, "^(Secret|ServiceMonitor)/|-join$", name)
 	}
+}
+
+func TestTheStorageClassIsThePoolsOwn(t *testing.T) {
+	class := object[storagev1.StorageClass](t, render(t, `{pool: "123", storageClass: {reclaimPolicy: Retain}}`), "StorageClass/vmpool-123")
+	assert.Equal(t, api.Provisioner("123"), class.Provisioner)
+	assert.Equal(t, corev1.PersistentVolumeReclaimRetain, *class.ReclaimPolicy)
+	assert.Equal(t, storagev1.VolumeBindingWaitForFirstConsumer, *class.VolumeBindingMode)
+	assert.Equal(t, []corev1.TopologySelectorLabelRequirement{{Key: api.LabelPool, Values: []string{"123"}}}, class.AllowedTopologies[0].MatchLabelExpressions)
+	assert.NotContains(t, render(t, "storageClass: {create: false}"), "StorageClass/vmpool-default")
 }
 
 func TestOnlyLabelledNamespacesFailClosed(t *testing.T) {

@@ -30,7 +30,7 @@ func TestAVolumeIsNeverOlderThanItsLastSyncedWriteUnlessAskedFor(t *testing.T) {
 		assert.NoError(t, errors.Join(e.HealAll(context.Background()), e.SetControllerArgs(context.Background(), harness.DefaultPool)))
 	})
 	require.NoError(t, e.SetControllerArgs(t.Context(), harness.DefaultPool, "--host-lease-duration="+shortLease.String(), "--volume-copy-interval=2s"))
-	x := &exposed{scaleIn: scaleIn{Env: e, host: e.Devcluster("host", "add", "--disk=8Gi")}, other: others[0]}
+	x := &exposed{scaleIn: scaleIn{Env: e, host: e.Devcluster("host", "add", "--pool="+harness.DefaultPool, "--disk=8Gi")}, other: others[0]}
 	e.RemoveHostAfter(x.host)
 	deleteClaimsAfter(e)
 	createClaim(e, "data", poolClass, "")
@@ -136,14 +136,14 @@ func TestTheAutoscalerKeepsTheHostThatHasAVolumesOnlyCopy(t *testing.T) {
 	s.cordonFixed(false)
 
 	// The autoscaler removes a dead host without a hold, as soon as it is drained.
-	s.Devcluster("host", "kill", doomed.host)
+	s.Devcluster("host", "cut", doomed.host)
 	doomed.setSpec(doomed.host, "dead", true)
 	doomed.awaitDrainReason("HandingOverVolumes", volumeOfClaim(s.Env, "data"))
 	s.Create(harness.OnPool(claimant("second", "data"), harness.SecondPool))
 	awaitWaiting(s.Env, "second", "VolumeLost")
 	require.Equal(t, "draining", doomed.vmHost().Annotations[api.AnnotationScaleIn])
 
-	s.Devcluster("host", "start", doomed.host)
+	s.Devcluster("host", "heal", doomed.host)
 	s.WaitReady("second")
 	assert.Equal(t, "only", s.WaitExec("second", "cat /data/file"))
 	s.Kubectl("wait", "vmhost", doomed.host, "--for=delete", "--timeout="+harness.Patience.String())
