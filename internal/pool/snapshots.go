@@ -38,15 +38,18 @@ func (r *replica) prepareSnapshots(ctx context.Context) error {
 }
 
 func (r *replica) newCopies(books *ledger.Ledger, orders *sessions.Manager, recorder record.EventRecorder, registry prometheus.Registerer) *copies.Keeper {
+	var keeper *copies.Keeper
 	owners := snapshots.Owners{
+		Held: func(id string) bool { return len(keeper.Status(id).Holders) > 0 },
 		Kube: r.clients.work, Client: r.clients.snapshots, ListedDrops: r.listedDrops,
 		Orphan:     func(name *hostv1.SnapshotName, host string) bool { return r.keepsOrphan(name, host, recorder) },
 		SawDeleted: func(uid types.UID) bool { return r.pods.SawDeleted(uid) || r.snapshots.SawDeleted(uid) },
 	}
-	return copies.New(copies.Config{
+	keeper = copies.New(copies.Config{
 		Settings: r.Snapshots, Ledger: books, Orders: orders, Grant: r.keys.Grant, Registry: r.snapshotRegistry, Judge: owners.Judge,
 		ListedDrops: r.listedDrops, Recorder: recorder, Logger: r.Logger, Registerer: registry,
 	})
+	return keeper
 }
 
 func (r *replica) listedDrops(host string) []string {

@@ -102,6 +102,25 @@ func (r *receiver) diskAt(offset int64) (disk incomingDisk, start, length int64)
 	return disk, start, length
 }
 
+// copyHeadroomBytes is what a copy leaves free, since a full disk would fail the writes of the host's VMs.
+const copyHeadroomBytes = 512 * mib
+
+// sparingDisk gives up when its file system runs short, whoever has used the room.
+type sparingDisk struct {
+	rawDisk
+	unchecked int
+}
+
+func (d *sparingDisk) Write(offset int64, data []byte) error {
+	if d.unchecked += len(data); d.unchecked >= copyHeadroomBytes/16 {
+		d.unchecked = 0
+		if err := checkRoom(d.File, copyHeadroomBytes); err != nil {
+			return err
+		}
+	}
+	return d.rawDisk.Write(offset, data)
+}
+
 // FormatDisk makes an empty ext4 file system in a file that is all holes.
 func (l *Launcher) FormatDisk(ctx context.Context, path string) error { return l.format(ctx, path) }
 
@@ -121,9 +140,8 @@ func (l *Launcher) CopyDisk(ctx context.Context, vm *VM, index int) (*os.File, e
 	if err != nil {
 		return nil, err
 	}
-	// Running the disk full would fail the writes of the host's VMs.
-	if err = checkRoom(copied, disk.Blocks*512); err == nil {
-		err = vm.mirror(ctx, extraSlot(index), disks[index].Bytes, rawDisk{copied})
+	if err = checkRoom(copied, disk.Blocks*512+copyHeadroomBytes); err == nil {
+		err = vm.mirror(ctx, extraSlot(index), disks[index].Bytes, &sparingDisk{rawDisk: rawDisk{copied}})
 	}
 	if err != nil {
 		copied.Close()

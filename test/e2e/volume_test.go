@@ -131,6 +131,13 @@ func TestVolumesTravelWithMovesAndHibernation(t *testing.T) {
 	assert.Equal(t, "whole unsynced", e.WaitExec("reader",
 		`n=$(wc -l < /data/log); [ $n -ge `+lines+` ] && seq $n | cmp - /data/log && echo whole $(cat /data/note) || echo broken`))
 	assert.Equal(t, raw, e.Exec("reader", rawSum))
+
+	e.Exec("reader", "echo before sleep > /data/note")
+	e.Kubectl("annotate", "pod", "reader", api.AnnotationHibernate+"=true")
+	e.Kubectl("wait", "pod", "reader", "--for=condition="+api.ConditionHibernated, "--timeout="+harness.Patience.String())
+	e.Kubectl("delete", "pod", "reader")
+	e.Start(claimant("heir", "data"))
+	assert.Equal(t, "before sleep", e.Exec("heir", "cat /data/note"), "a pod that never woke had not synced this")
 }
 
 func TestClaims(t *testing.T) {

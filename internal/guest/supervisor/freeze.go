@@ -71,6 +71,10 @@ func (s *Supervisor) freeze(ctx context.Context) error {
 			frozen.Logs = append(frozen.Logs, &guestv1.LogEnd{Container: name, Run: r.number, Offset: r.container.Log.End()})
 		}
 	}
+	// A pod that is deleted in its sleep never gets to write what is only in its memory.
+	if err := s.runtime.Claims.Sync(ctx); err != nil {
+		s.emit(&podv1.Event{Warning: true, Reason: "FailedVolumeSync", Message: "The pod was saved with writes that its volumes lack: " + err.Error()})
+	}
 	s.setFrozen(frozen)
 	return nil
 }

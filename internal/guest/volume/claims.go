@@ -1,9 +1,11 @@
 package volume
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 
@@ -138,21 +140,43 @@ func (c *Claims) Numbers(devices []*podv1.Device) (numbers []uint64, _ error) {
 	return numbers, nil
 }
 
-// Flush puts all that the pod has written on its disks, once its containers have ended for good.
-func (c *Claims) Flush() (err error) {
+// Sync puts all that the pod has written so far on its disks. When ctx ends first, that goes on unseen.
+func (c *Claims) Sync(ctx context.Context) error {
+	if len(c.ready) == 0 {
+		return nil
+	}
+	done := make(chan error, 1)
+	go func(ready map[string]claim) {
+		var err error
+		for name, claim := range ready {
+			if claim.block {
+				err = errors.Join(err, withFile(claim.node, unix.Fsync))
+			} else {
+				err = errors.Join(err, withFile(filepath.Join(c.dir, name), unix.Syncfs))
+			}
+		}
+		done <- err
+	}(maps.Clone(c.ready))
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// Flush is Sync for a pod whose containers have ended for good.
+func (c *Claims) Flush() error {
 	if c.flushed {
 		return nil
 	}
 	c.flushed = true
+	err := c.Sync(context.Background())
 	for name, claim := range c.ready {
-		if claim.block {
-			err = errors.Join(err, withFile(claim.node, unix.Fsync))
-			continue
+		if !claim.block {
+			// This only spares the next pod a replay of the journal.
+			_ = unix.Unmount(filepath.Join(c.dir, name), unix.MNT_DETACH)
 		}
-		dir := filepath.Join(c.dir, name)
-		err = errors.Join(err, withFile(dir, unix.Syncfs))
-		// This only spares the next pod a replay of the journal.
-		_ = unix.Unmount(dir, unix.MNT_DETACH)
 	}
 	return err
 }

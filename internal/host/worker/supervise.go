@@ -20,6 +20,8 @@ import (
 const (
 	// stopMargin is what a guest gets, past the grace period, to kill its containers and say so.
 	stopMargin = 10 * time.Second
+	// flushMargin is what it gets on top to flush its volumes. The leader waits a minute in all.
+	flushMargin = 40 * time.Second
 	// drainTimeout is how long the report of an exit waits for the run's log.
 	drainTimeout  = 30 * time.Second
 	attachTimeout = 30 * time.Second
@@ -166,7 +168,11 @@ func (w *Worker) killTime(since time.Time) time.Time {
 	if due.IsZero() {
 		return due
 	}
-	return latest(due, since, w.stopShortened).Add(stopMargin)
+	margin := stopMargin
+	if len(pod.Claims()) > 0 {
+		margin += flushMargin
+	}
+	return latest(due, since, w.stopShortened).Add(margin)
 }
 
 // observe takes the guest's newest status, as often as the rate limit allows.

@@ -86,7 +86,7 @@ func TestPlan(t *testing.T) {
 
 		"unlabelled":                      {edits: edits{unlabel}, drains: true},
 		"unlabelled and drained":          {edits: edits{unlabel, drained, unguarded}, drains: true, want: []action{markLeaving}},
-		"unlabelled and silent with a VM": {edits: edits{unlabel, drained, unguarded, unreachable, withAVM}, drains: true},
+		"unlabelled and silent with a VM": {edits: edits{unlabel, drained, unreachable, withAVM}, drains: true},
 		"unlabelled and dead with a VM":   {edits: edits{unlabel, drained, unguarded, unreachable, withAVM, dead}, drains: true, want: []action{markLeaving}},
 		"marked":                          {edits: edits{unlabel, drained, unguarded, marked}, drains: true, want: []action{dismissHostd}},
 		"hostd has yet to stop":           {edits: edits{unlabel, drained, unguarded, marked, withoutHostd}, drains: true},

@@ -8,6 +8,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/placement"
 	"github.com/vmpool/vmpool/internal/pool/podcache"
 	"github.com/vmpool/vmpool/internal/pool/volumes"
@@ -133,9 +134,10 @@ func (p *pass) awaitVolumes(blocked *volumes.Obstacle) {
 }
 
 // countVolumes makes a pod's snapshot count as durable only with its volumes' copies. A host that is
-// lost makes none, and the pod is then better asleep than failed: it can wake if the host returns.
+// lost, or has lost the pod, makes none, and the pod is then better asleep than failed: it can wake if the host returns.
 func (p *pass) countVolumes() {
-	if p.sleep.Stage != placement.Saving || p.sleep.Manifest == "" || over(p.link, p.lease) || !p.copies.Durable || !p.hasClaims() {
+	lost := over(p.link, p.lease) || p.link == ledger.Known && p.report == nil
+	if p.sleep.Stage != placement.Saving || p.sleep.Manifest == "" || lost || !p.copies.Durable || !p.hasClaims() {
 		return
 	}
 	if why, failing := p.Volumes.Unsaved(p.pod, p.sleep.SnapshotID); why != "" {

@@ -23,6 +23,8 @@ type Owners struct {
 	Client vmsnapshots.Client
 	// SawDeleted reports whether this replica saw the deletion of that pod or VMSnapshot.
 	SawDeleted func(types.UID) bool
+	// Held reports whether a host that answers has that snapshot.
+	Held func(id string) bool
 	// ListedDrops is as in copies.Config.
 	ListedDrops func(host string) []string
 	// Orphan is called for a snapshot whose owner is unaccountably missing, as after a restore of
@@ -67,7 +69,8 @@ func (o Owners) read(ctx context.Context, name *hostv1.SnapshotName) (found, nam
 		if err != nil {
 			return false, false, err
 		}
-		return true, volumes.NamesCopy(volume, name.GetId()), nil
+		// The volume whose record is older than the copy is, in effect, missing.
+		return !volumes.MayBeBehind(volume, o.Held), volumes.NamesCopy(volume, name.GetId()), nil
 	case hostv1.SnapshotName_OWNER_KIND_VM_SNAPSHOT:
 		snapshot, err := o.Client.In(name.GetNamespace()).Get(ctx, name.GetOwnerName(), metav1.GetOptions{})
 		if err != nil {

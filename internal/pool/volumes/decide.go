@@ -234,7 +234,8 @@ func (s *situation) needed() (hosts []string) {
 		uses = s.uses()
 	}
 	for _, use := range uses {
-		if use.Host != "" && (!s.hosts[use.Host].known() || !s.troubleOf(use).lost) {
+		// A disk that counts as lost may be whole, with only its record damaged.
+		if host := s.hosts[use.Host]; use.Host != "" && (!host.known() || host.disk != nil || !s.troubleOf(use).lost) {
 			hosts = append(hosts, use.Host)
 		}
 	}

@@ -127,6 +127,9 @@ func TestAnAttachedVolumeIsCopiedAtItsInterval(t *testing.T) {
 func TestAHostIsNeededUntilOthersHaveAllOfItsDisk(t *testing.T) {
 	s := attached()
 	assert.Equal(t, []string{"a"}, s.needed())
+	damaged := attached()
+	damaged.hosts["a"].disk.Damage = "its record cannot be read"
+	assert.Equal(t, []string{"a"}, damaged.needed(), "the disk itself may be whole")
 	assert.Equal(t, []string{"a"}, lost().needed(), "a dead host has the only copy of the last writes")
 
 	s.owner = ownerView{gone: true}

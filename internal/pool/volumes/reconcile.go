@@ -127,6 +127,13 @@ func NamesCopy(volume *corev1.PersistentVolume, id string) bool {
 	return err != nil || record.names(id)
 }
 
+// MayBeBehind reports whether a volume has no copy of its own that a host holds, so that one which its
+// record does not name may be all that is left, as after a restore of etcd.
+func MayBeBehind(volume *corev1.PersistentVolume, held func(id string) bool) bool {
+	record, err := RecordOf(volume)
+	return err == nil && !record.Erased && (record.Copy == nil || !held(record.Copy.ID))
+}
+
 func copyName(volume *corev1.PersistentVolume, id string) *hostv1.SnapshotName {
 	return &hostv1.SnapshotName{
 		Id: id, OwnerKind: hostv1.SnapshotName_OWNER_KIND_VOLUME, Namespace: copies.VolumeNamespace, OwnerName: volume.Name, OwnerUid: string(volume.UID),
@@ -281,7 +288,6 @@ func (c *Controller) remind(volume *corev1.PersistentVolume, reason, message str
 // reconcileMissing deals with an ID for which the cache has no volume. Its copies, unless it was
 // erased, stay until a leader judges them as orphans.
 func (c *Controller) reconcileMissing(ctx, term context.Context, id string) error {
-	c.Ledger.PinVolume(id, nil, "")
 	hosts := c.viewHosts(id, nil)
 	c.mu.Lock()
 	m := c.memoOf(id)
@@ -292,6 +298,9 @@ func (c *Controller) reconcileMissing(ctx, term context.Context, id string) erro
 	judged := m.orphan
 	c.mu.Unlock()
 	_, erased := c.erased.Get(id)
+	if erased || len(hosts) == 0 {
+		c.Ledger.PinVolume(id, nil, "")
+	}
 	if len(hosts) == 0 || !erased && judged && !c.reminderDue(id) {
 		return nil
 	}
@@ -302,20 +311,22 @@ func (c *Controller) reconcileMissing(ctx, term context.Context, id string) erro
 		}
 	}
 	var drops []order
-	kept := false
+	var kept []string
 	for name, host := range hosts {
 		switch {
 		case !host.known() || host.disk == nil:
 		case erased || !c.Orphan(id, name):
 			drops = append(drops, order{kind: dropOrder, host: name, serial: host.disk.GetSerial()})
 		default:
-			kept = true
+			kept = append(kept, name)
 			c.reminderDue(id)
 		}
 	}
+	slices.Sort(kept)
+	c.Ledger.PinVolume(id, kept, "it has no PersistentVolume, and the orphan policy keeps its disk")
 	c.give(term, id, drops)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	m.orphan = kept
+	m.orphan = len(kept) > 0
 	return nil
 }
