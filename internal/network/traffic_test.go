@@ -183,7 +183,7 @@ func TestOutsideHostReachesAnotherPoolAndSurvivesAGateway(t *testing.T) {
 	two.do(func() error {
 		two.network.uplink = lost
 		two.network.leaveUplink(lost, nil)
-		return ping("vxp8", two.config.Address, two.network.uplink)
+		return ping("vxp8", two.config.Address, two.network.uplink, probeInterval)
 	})
 	a.reaches("10.209.2.1:80", "10.209.2.1 sees 10.208.1.1")
 

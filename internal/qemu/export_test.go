@@ -41,7 +41,7 @@ func (vm *VM) Memory(ctx context.Context) ([]byte, error) {
 	defer file.Close()
 	memory := make([]byte, vm.currentRecord().Shape.MemoryMiB*mib)
 	return memory, vm.control(ctx, func(ctx context.Context, monitor *qmp.Client) error {
-		where, err := readMemoryMap(ctx, monitor)
+		where, err := readMemoryMap(ctx, monitor, vm.record)
 		if err == nil {
 			_, err = file.ReadAt(memory, int64(where.ram))
 		}
