@@ -7,7 +7,8 @@ import (
 	"github.com/vmpool/vmpool/internal/host/records"
 )
 
-// Freed lets go of its volumes, and takes a finished pod's secrets off the disk. Its record stays for as long as its logs do.
+// Freed lets go of a finished pod's volumes, and takes its secrets off the disk. Its record stays for
+// as long as its logs do.
 func (o observer) Freed(uid string) {
 	o.releaseVolumes(uid)
 	defer o.orders.lock(uid)()

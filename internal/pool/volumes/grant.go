@@ -92,5 +92,9 @@ func grant(s *situation, pod Pod, to Target, store string) (Record, *Obstacle) {
 	}
 	r := s.Record
 	r.Serial, r.Pod, r.Pending = use.Serial, &pod, append(slices.Clone(r.Pending), use)
+	if use.FromCopy != "" {
+		// Another must not take its place while it is fetched.
+		r.Next = nil
+	}
 	return r, nil
 }
