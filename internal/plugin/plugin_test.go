@@ -124,6 +124,31 @@ func TestPodsUseTheMetricsAPIAndThePoolsDefaultSize(t *testing.T) {
 	assert.Regexp(t, `█████░░░░░ 1/2 +█████░░░░░ 768Mi/1.5Gi\n$`, stdout)
 }
 
+func TestAFullVMIsShownWithItsOverheadAndPointsToItsConsole(t *testing.T) {
+	booting := strings.NewReplacer(`"name": "web"`, `"name": "web", "annotations": {"vmpool.io/boot": "disk"}`,
+		`"Ready", "status": "True"`, `"Ready", "status": "False"`).Replace(runningPod)
+	objects := map[string]string{"/api/v1/namespaces/default/pods": list(booting), "/api/v1/namespaces/default/pods/web": booting}
+	stdout, _ := run(t, objects, "pods")
+	assert.Regexp(t, `\nweb +a +NotReady .* -/1\.\d+Gi\n`, stdout)
+	stdout, _ = run(t, objects, "why", "web")
+	assert.Contains(t, stdout, "kubectl logs web -n default")
+}
+
+func TestAnUninstallCheckListsTheVolumesOfEveryClassOfThePool(t *testing.T) {
+	volume := func(name, pool, claim string) string {
+		return fmt.Sprintf(`{"metadata": {"name": %q, "labels": {"vmpool.io/pool": %q}}, "spec": {"storageClassName": "databases",
+			"capacity": {"storage": "1Gi"}, "claimRef": {"namespace": "default", "name": %q}}}`, name, pool, claim)
+	}
+	pod := strings.Replace(runningPod, `[{"name": "main"}]`, `[{"volumeMounts": [{"name": "scratch"}]}], "volumes": [{"name": "scratch", "ephemeral": {}}]`, 1)
+	stdout, _ := run(t, map[string]string{
+		"/api/v1/pods": list(pod), "/api/v1/namespaces": list(), "/apis/vmpool.io/v1alpha1/vmsnapshots": list(),
+		"/api/v1/persistentvolumes": list(volume("one", "blue", "data"), volume("two", "blue", "web-scratch"), volume("foreign", "red", "other")),
+	}, "uninstall-check")
+	assert.Regexp(t, `one +default/data +1Gi +Kept`, stdout)
+	assert.Regexp(t, `two +default/web-scratch +1Gi +Deleted`, stdout)
+	assert.NotContains(t, stdout, "foreign")
+}
+
 func TestTheJoinCommandKeepsItsTokenAsText(t *testing.T) {
 	secret := func(token, expires string) string {
 		encoded, err := json.Marshal(map[string]map[string][]byte{"data": {"token": []byte(token), "ca-fingerprint": []byte("ab\n"), "expires": []byte(expires)}})

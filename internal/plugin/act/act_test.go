@@ -105,3 +105,16 @@ func TestAForkMatchesItsOriginalAndBelongsToNoController(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, map[string]string{"purpose": "debug"}, fork.Labels)
 }
+
+func TestAPodThatNoForkCouldMatchIsNotSavedForOne(t *testing.T) {
+	pod := placedPod()
+	pod.Annotations = map[string]string{api.AnnotationBoot: "disk"}
+	_, err := forkTemplate(pod, nil)
+	assert.EqualError(t, err, podspec.NoForks)
+
+	pod = placedPod()
+	pod.Spec.Volumes = []corev1.Volume{{Name: "data", VolumeSource: corev1.VolumeSource{Ephemeral: &corev1.EphemeralVolumeSource{}}}}
+	pod.Spec.Containers[0].VolumeMounts = []corev1.VolumeMount{{Name: "data"}}
+	_, err = forkTemplate(pod, nil)
+	assert.ErrorContains(t, err, "it has the claim web-data")
+}

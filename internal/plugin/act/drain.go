@@ -29,7 +29,7 @@ type Drained struct {
 // Print writes the message. The items were shown as progress.
 func (d Drained) Print(page *output.Page) { page.Line("%s", d.Message) }
 
-// Drain empties a host, and returns once it runs no VM and no snapshot depends on it. With force,
+// Drain empties a host, and returns once it runs no VM and no snapshot or volume depends on it. With force,
 // pods that cannot be moved now are evicted.
 func (a Actor) Drain(ctx context.Context, host *v1alpha1.VMHost, force bool) (Drained, error) {
 	return a.drain(ctx, host, object{"drain": true, "forceDrain": force})

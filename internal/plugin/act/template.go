@@ -1,6 +1,7 @@
 package act
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -29,6 +30,12 @@ var ownAnnotations = []string{
 // forkTemplate returns a new pod whose spec matches a running one's. Unless labels are given it has
 // the original's, so that the same NetworkPolicies hold for it.
 func forkTemplate(pod *corev1.Pod, labels map[string]string) (*corev1.Pod, error) {
+	if podspec.DiskBoot(pod) != nil {
+		return nil, errors.New(podspec.NoForks)
+	}
+	if claims := podspec.Claims(pod); len(claims) > 0 {
+		return nil, fmt.Errorf("it has the claim %s, and a snapshot does not hold a persistent volume", claims[0].Name)
+	}
 	fork := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{GenerateName: pod.Name + "-", Labels: map[string]string{}, Annotations: map[string]string{}},
 		Spec:       *pod.Spec.DeepCopy(),

@@ -135,5 +135,6 @@ func (p DrainPlan) Print(page *output.Page) {
 			{Title: "WHY", Cell: func(s Step) string { return s.Why }},
 		}...)
 	}
-	page.Line("%s has %s, and %s to hand over. Nothing was changed.", p.Host, output.Count(len(p.Items), "pod"), output.Count(int(p.Snapshots), "snapshot"))
+	page.Line("%s has %s, and %s to hand over, counting copies of volumes. Nothing was changed.",
+		p.Host, output.Count(len(p.Items), "pod"), output.Count(int(p.Snapshots), "snapshot"))
 }

@@ -107,6 +107,10 @@ func describePod(pod *corev1.Pod, pools []cluster.Pool) Pod {
 	}
 	machine := podspec.Size(pod, sizing)
 	described.MilliCPU.Total, described.MemoryBytes.Total = machine.GetCharge().GetMilliCpu(), machine.GetMemoryBytes()
+	if machine.GetDiskBoot() != nil {
+		// A full VM's use is measured from outside, QEMU included.
+		described.MemoryBytes.Total = machine.GetCharge().GetMemoryBytes()
+	}
 	return described
 }
 

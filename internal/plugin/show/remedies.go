@@ -56,7 +56,7 @@ func (m misfit) explain(reason scheduler.Reason) (why, remedy string) {
 	case scheduler.KeptForAnother:
 		return "keeps its free room for a pod that has waited longer", "Wait until that pod has started, or give this one a higher priority."
 	case scheduler.Refused:
-		return "has just refused the pod", "It is asked again soon. The cause is in: " + output.Command("kubectl", "events", "--for", "pod/"+m.pod.Name, "-n", m.pod.Namespace)
+		return "has just refused the pod", "It is asked again soon. The cause is in: " + eventsOf(m.pod)
 	case scheduler.TooManyPods:
 		return "runs as many pods as it may", "End or hibernate one of them, or raise hostd's max-pods."
 	case scheduler.NoMemory:
@@ -86,17 +86,36 @@ func (m misfit) lacks(resource string, unit func(int64) string, need int64, part
 		// The leader also counts the pods that are on their way there.
 		return why, remedy
 	}
-	// The size of a pod that starts from a snapshot is fixed.
-	boots := m.pod.Status.Phase != corev1.PodRunning && m.pod.Annotations[api.AnnotationRestoreFrom] == ""
-	if limits := podspec.Largest(&podv1.Resources{MilliCpu: free.MilliCPU, MemoryBytes: free.MemoryBytes, DiskBytes: free.DiskBytes, Pods: free.Pods}); boots && limits != nil {
+	if limits := podspec.Largest(&podv1.Resources{MilliCpu: free.MilliCPU, MemoryBytes: free.MemoryBytes, DiskBytes: free.DiskBytes, Pods: free.Pods}); sizedByLimits(m.pod) && limits != nil {
 		remedy += ", or keep the pod's limits within " + describeLimits(limits)
 	}
 	return why, remedy + "."
 }
 
+// sizedByLimits reports whether podspec.Largest holds for a pod. A snapshot fixes a size, a full VM has
+// another overhead, and claims take disk that no limit covers.
+func sizedByLimits(pod *corev1.Pod) bool {
+	restored := pod.Status.Phase == corev1.PodRunning || pod.Annotations[api.AnnotationRestoreFrom] != ""
+	return !restored && podspec.DiskBoot(pod) == nil && len(podspec.Claims(pod)) == 0
+}
+
+func eventsOf(pod *corev1.Pod) string {
+	return output.Command("kubectl", "events", "--for", "pod/"+pod.Name, "-n", pod.Namespace)
+}
+
+// adviceOnStart is for a pod that has a host and is not Ready, where its status may not say why.
+func adviceOnStart(pod *corev1.Pod, state cluster.State) string {
+	switch {
+	case state != cluster.NotReady && len(podspec.Claims(pod)) > 0:
+		return "If it waits for a volume to be detached or copied, its events say so: " + eventsOf(pod)
+	case state == cluster.NotReady && podspec.DiskBoot(pod) != nil:
+		return "Its serial console shows how far it has booted: " + output.Command("kubectl", "logs", pod.Name, "-n", pod.Namespace)
+	}
+	return ""
+}
+
 // adviceOnHold is for a pod that more room would not help.
 func adviceOnHold(pod *corev1.Pod) string {
-	events := output.Command("kubectl", "events", "--for", "pod/"+pod.Name, "-n", pod.Namespace)
 	switch cluster.PodCondition(pod, api.ConditionPlaced).Reason {
 	case "":
 		return "See whether the pool has one: " + output.Plugin("status")
@@ -108,6 +127,13 @@ func adviceOnHold(pod *corev1.Pod) string {
 		return "It starts once its snapshot is ready on a host that answers."
 	case "SnapshotLost":
 		return "Bring back a host that held the snapshot, with its disk, or delete the pod."
+	case "WaitingForClaim":
+		return "It starts once its claim is bound. The claim's events say more: " + output.Command("kubectl", "describe", "pvc", "-n", pod.Namespace)
+	case "VolumeInUse":
+		return "A volume serves one pod at a time, running or hibernated. End the pod that has it, or give this one another claim."
+	case "VolumeUnavailable", "VolumeLost":
+		return "No other host would help. The volume's annotations say where its data is: " +
+			output.Command("kubectl", "describe", "pv", "-l", api.LabelPool+"="+cluster.PoolOf(pod))
 	}
-	return "Its events say more: " + events
+	return "Its events say more: " + eventsOf(pod)
 }

@@ -8,12 +8,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/vmpool/vmpool/api"
+	"github.com/vmpool/vmpool/api/v1alpha1"
 	"github.com/vmpool/vmpool/internal/plugin/cluster"
 	"github.com/vmpool/vmpool/internal/pool/fit"
 	"github.com/vmpool/vmpool/internal/pool/placement"
+	"github.com/vmpool/vmpool/internal/pool/volumes"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 	"github.com/vmpool/vmpool/scheduler"
 )
@@ -56,4 +59,27 @@ func TestADrainPlanFillsItsTargetsAndSparesPodsThatNothingReplaces(t *testing.T)
 		}
 		assert.Equal(t, want, fates)
 	}
+}
+
+func TestEveryWaitForAVolumeHasAdvice(t *testing.T) {
+	advice := func(reason string) string {
+		return adviceOnHold(&corev1.Pod{Status: corev1.PodStatus{Conditions: []corev1.PodCondition{placement.Unplaced(0, reason, "")}}})
+	}
+	for _, reason := range []string{volumes.ReasonWaiting, volumes.ReasonInUse, volumes.ReasonUnavailable, volumes.ReasonLost} {
+		assert.NotEqual(t, advice("FromALaterRelease"), advice(reason), reason)
+	}
+}
+
+func TestAFullVMIsNotOfferedTheLimitsOfAnOrdinaryPod(t *testing.T) {
+	host := &v1alpha1.VMHost{Status: v1alpha1.VMHostStatus{Offered: corev1.ResourceList{
+		corev1.ResourceCPU: resource.MustParse("1"), corev1.ResourceMemory: resource.MustParse("400Mi"),
+		corev1.ResourceEphemeralStorage: resource.MustParse("20Gi"), corev1.ResourcePods: resource.MustParse("1"),
+	}}}
+	remedy := func(boot string) string {
+		pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Annotations: map[string]string{api.AnnotationBoot: boot}}}
+		_, remedy := misfit{pod: pod, needs: Needs{MemoryBytes: 1 << 30}, host: host}.explain(scheduler.NoMemory)
+		return remedy
+	}
+	assert.Contains(t, remedy("containers"), "limits within")
+	assert.NotContains(t, remedy("disk"), "limits within")
 }

@@ -12,7 +12,10 @@ import (
 	"github.com/vmpool/vmpool/internal/plugin/cluster"
 	"github.com/vmpool/vmpool/internal/plugin/output"
 	"github.com/vmpool/vmpool/internal/pool/podcache"
+	"github.com/vmpool/vmpool/kubelet/podspec"
 )
+
+const keptOnHosts = "Kept only on the hosts' disks, for a reinstall"
 
 // Affected is an object that an uninstall would touch.
 type Affected struct {
@@ -39,7 +42,13 @@ func CheckUninstall(ctx context.Context, c *cluster.Client, pool cluster.Pool) (
 	if err != nil {
 		return report, err
 	}
+	ephemeral := map[string]bool{}
 	for i := range pods {
+		for _, claim := range podspec.Claims(&pods[i]) {
+			if claim.Ephemeral {
+				ephemeral[pods[i].Namespace+"/"+claim.Name] = true
+			}
+		}
 		report.Items = append(report.Items, Affected{Kind: "Pod", Namespace: pods[i].Namespace, Name: pods[i].Name, Effect: effectOnPod(&pods[i])})
 	}
 
@@ -60,12 +69,16 @@ func CheckUninstall(ctx context.Context, c *cluster.Client, pool cluster.Pool) (
 		return report, fmt.Errorf("list the persistent volumes: %w", err)
 	}
 	for _, volume := range volumes.Items {
-		if volume.Spec.StorageClassName != api.NodeName(pool.Name) {
+		// Other classes can name the pool's provisioner too.
+		if volume.Labels[api.LabelPool] != pool.Name && volume.Spec.StorageClassName != api.NodeName(pool.Name) {
 			continue
 		}
-		affected := Affected{Kind: "PersistentVolume", Name: volume.Name, Size: volume.Spec.Capacity.Storage().String(), Effect: "Its data cannot be reached without the pool"}
+		affected := Affected{Kind: "PersistentVolume", Name: volume.Name, Size: volume.Spec.Capacity.Storage().String(), Effect: keptOnHosts}
 		if claim := volume.Spec.ClaimRef; claim != nil {
 			affected.Claim = claim.Namespace + "/" + claim.Name
+		}
+		if ephemeral[affected.Claim] && volume.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimRetain {
+			affected.Effect = "Deleted, since its claim goes with its pod"
 		}
 		report.Items = append(report.Items, affected)
 	}
@@ -101,7 +114,7 @@ func effectOnSnapshot(status v1alpha1.VMSnapshotStatus) string {
 	case status.Artifact != "":
 		return "Kept on the hosts and in the registry"
 	}
-	return "Kept only on the hosts' disks, for a reinstall"
+	return keptOnHosts
 }
 
 // Print writes a table.

@@ -60,6 +60,8 @@ func Why(ctx context.Context, c *cluster.Client, pod *corev1.Pod) (Explanation, 
 	switch e.State {
 	case cluster.Hibernated:
 		e.Advice = "To wake it: " + output.Plugin("wake", pod.Name, "-n", pod.Namespace)
+	case cluster.Starting, cluster.Waking, cluster.NotReady:
+		e.Advice = adviceOnStart(pod, e.State)
 	case cluster.Waiting:
 		e.Advice = adviceOnHold(pod)
 		misfits, err = placement.MisfitsOf(pod)
