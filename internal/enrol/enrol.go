@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc"
 
 	enrolmentv1 "github.com/vmpool/vmpool/api/enrolment/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pki"
 )
 
@@ -264,10 +265,5 @@ func (i *Identity) Done() <-chan struct{} { return i.done }
 
 // sleep waits for between half the delay and all of it, so that hosts do not call in step.
 func sleep(ctx context.Context, delay time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(delay/2 + rand.N(delay/2)):
-		return true
-	}
+	return ctxtime.Sleep(ctx, delay/2+rand.N(delay/2))
 }

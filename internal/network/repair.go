@@ -11,6 +11,7 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/network/nft"
 )
 
@@ -57,7 +58,7 @@ func (n *Network) repairOn(ctx context.Context, changed <-chan struct{}, what st
 			n.metrics.repairs.WithLabelValues(what).Inc()
 			n.log.Warn("Repaired the network", "what", what, "changes", changes)
 		}
-		if !pause(ctx, checkPause) {
+		if !ctxtime.Sleep(ctx, checkPause) {
 			return
 		}
 		select {
@@ -118,15 +119,5 @@ func (n *Network) listen(ctx context.Context, family int, groups []uint32, chang
 	}
 	if ctx.Err() == nil {
 		n.log.Error("Cannot follow the kernel's network changes; repairs will be slower", "every", checkInterval, "err", err)
-	}
-}
-
-// pause returns false when the context ends first.
-func pause(ctx context.Context, duration time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(duration):
-		return true
 	}
 }

@@ -11,6 +11,8 @@ import (
 
 	"golang.org/x/net/icmp"
 	"golang.org/x/net/ipv4"
+
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 const (
@@ -43,7 +45,7 @@ func keepUplink(t *topology, current netip.Addr) netip.Addr {
 // watchUplink moves on from a gateway that has gone silent. It needs no controller to do so.
 func (n *Network) watchUplink(ctx context.Context) {
 	misses := 0
-	for pause(ctx, probeInterval) {
+	for ctxtime.Sleep(ctx, probeInterval) {
 		n.mu.Lock()
 		uplink, t := n.uplink, n.topology
 		n.mu.Unlock()

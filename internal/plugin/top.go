@@ -8,9 +8,9 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/plugin/output"
 	"github.com/vmpool/vmpool/internal/plugin/show"
-	"github.com/vmpool/vmpool/internal/pool/work"
 )
 
 const shortestInterval = 100 * time.Millisecond
@@ -65,6 +65,6 @@ func (a *app) showFrames(ctx context.Context, interval time.Duration, iterations
 		if err := screen.Show(text); err != nil || shown == iterations {
 			return err
 		}
-		work.Pause(ctx, interval)
+		ctxtime.Sleep(ctx, interval)
 	}
 }

@@ -16,9 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/internal/pool/vmsnapshots"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/check"
 	"github.com/vmpool/vmpool/test/chaos/history"
 	"github.com/vmpool/vmpool/test/chaos/inject"
@@ -129,7 +129,7 @@ func background(ctx context.Context, f func(context.Context)) (stop func()) {
 }
 
 func (r *runner) await(what string, holds func() bool) bool {
-	for deadline := r.log.Now() + patience; !holds(); work.Pause(r.t.Context(), time.Second) {
+	for deadline := r.log.Now() + patience; !holds(); ctxtime.Sleep(r.t.Context(), time.Second) {
 		if r.log.Now() > deadline {
 			r.t.Logf("%s: still not true: %s", history.Stamp(r.log.Now()), what)
 			return false

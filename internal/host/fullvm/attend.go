@@ -10,6 +10,7 @@ import (
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/guest/lifecycle"
 	"github.com/vmpool/vmpool/internal/network"
 )
@@ -175,7 +176,7 @@ func (v *vm) serveNetwork() {
 	for {
 		err := v.host.network.ServeGuest(v.attended, v.address(), config, v.host.dhcpReplies.Inc)
 		// The tap also goes with its QEMU, and then the VM is given up during this pause.
-		if !pause(v.attended, retryPause) {
+		if !ctxtime.Sleep(v.attended, retryPause) {
 			return
 		}
 		v.complain("cannot answer a VM's DHCP", err)
@@ -189,15 +190,5 @@ func (v *vm) warn(spec *podv1.Container, reason, message string) {
 func (v *vm) complain(what string, err error) {
 	if !errors.Is(err, context.Canceled) {
 		v.host.logger.Warn(what, "uid", v.pod().Uid, "error", err)
-	}
-}
-
-// pause reports whether ctx has lasted.
-func pause(ctx context.Context, length time.Duration) bool {
-	select {
-	case <-time.After(length):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/guest/spool"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 )
@@ -127,7 +128,7 @@ func (c *console) write(output []byte) {
 
 // settle returns once the last words of a guest that is off have come through.
 func (c *console) settle(ctx context.Context) {
-	for pause(ctx, quiet) {
+	for ctxtime.Sleep(ctx, quiet) {
 		c.mu.Lock()
 		heard := c.heard
 		c.mu.Unlock()

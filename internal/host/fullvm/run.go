@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/guest/lifecycle"
 	"github.com/vmpool/vmpool/internal/guest/probe"
 	"github.com/vmpool/vmpool/internal/qemu"
@@ -73,7 +74,7 @@ func (v *vm) awaitOff(r *run) {
 			v.record(r, func() { v.finish(r, power) })
 			return
 		}
-		if !pause(r.alive, retryPause) {
+		if !ctxtime.Sleep(r.alive, retryPause) {
 			return
 		}
 		v.complain("cannot watch a VM's power", err)
@@ -110,7 +111,7 @@ func (v *vm) keepPressing(r *run) {
 					v.complain("cannot press a VM's power button", err)
 				}
 			}
-			if !pause(r.alive, pressInterval) {
+			if !ctxtime.Sleep(r.alive, pressInterval) {
 				return
 			}
 		}

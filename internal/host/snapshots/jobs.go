@@ -12,6 +12,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/snapshot"
 )
@@ -235,7 +236,7 @@ func (h *Holder) withinLimits(ctx context.Context, slots *semaphore.Weighted, ch
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	h.working.Go(func() {
-		for sleep(ctx, roomInterval) {
+		for ctxtime.Sleep(ctx, roomInterval) {
 			if err := checkRoom(); err != nil {
 				// With this cause a fetch frees what it has, instead of keeping it to resume with.
 				cancel(lowDisk{err})
@@ -277,14 +278,4 @@ func (h *Holder) checkRoom() error {
 		err = fmt.Errorf("%w: %dMi is free, and snapshot-min-free keeps %dMi", ErrNoRoom, free>>20, h.config.MinFreeBytes>>20)
 	}
 	return err
-}
-
-// sleep reports whether the time passed before ctx ended.
-func sleep(ctx context.Context, duration time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(duration):
-		return true
-	}
 }

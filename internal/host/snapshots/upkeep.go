@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/snapshot"
 )
 
@@ -63,7 +64,7 @@ func (h *Holder) unpinDamagedCaches() {
 func repeat(ctx context.Context, every time.Duration, asked <-chan struct{}, pass func()) {
 	for ctx.Err() == nil {
 		pass()
-		sleep(ctx, upkeepPause)
+		ctxtime.Sleep(ctx, upkeepPause)
 		select {
 		case <-ctx.Done():
 		case <-asked:
@@ -124,7 +125,7 @@ func (h *Holder) keepScrubbing(ctx context.Context) {
 	poll := min(scrubPoll, h.config.ScrubInterval)
 	// read says when each manifest was last read, since many snapshots share what they require.
 	read := map[snapshot.Digest]time.Time{}
-	for rest := poll; sleep(ctx, rest); {
+	for rest := poll; ctxtime.Sleep(ctx, rest); {
 		rest = poll
 		if id := h.dueForScrub(); id != "" {
 			began := time.Now()

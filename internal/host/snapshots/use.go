@@ -8,6 +8,7 @@ import (
 	"time"
 
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/snapshot"
 )
 
@@ -65,7 +66,7 @@ func (h *Holder) Use(ctx context.Context, manifest string, source func() *snapsh
 		if fetched {
 			// This finds the damage in the files that use did not reach.
 			_ = h.store.Verify(ctx, digest)
-		} else if !sleep(ctx, refetchWait) {
+		} else if !ctxtime.Sleep(ctx, refetchWait) {
 			return ctx.Err()
 		}
 	}

@@ -9,7 +9,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/vmpool/vmpool/internal/pool/work"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 // Looks come often at first, since most changes take under a second.
@@ -58,7 +58,7 @@ func (a Actor) await(ctx context.Context, look func(context.Context) (sighting, 
 				a.say("%s", last)
 			}
 		}
-		work.Pause(ctx, pause)
+		ctxtime.Sleep(ctx, pause)
 	}
 }
 

@@ -14,8 +14,8 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 
 	"github.com/vmpool/vmpool/api"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/fit"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/kubelet/podspec"
 )
 
@@ -109,7 +109,7 @@ func (c *Client) Leader(ctx context.Context, pool Pool) (string, error) {
 	}
 	// A renewal that looks old may only show that two clocks differ, so look for the next one.
 	if duration := time.Duration(record.LeaseDurationSeconds) * time.Second; time.Since(record.RenewTime.Time).Abs() > duration {
-		work.Pause(ctx, duration/3)
+		ctxtime.Sleep(ctx, duration/3)
 		last := record.RenewTime
 		if record, err = read(); err != nil || record.RenewTime.Equal(&last) {
 			return "", err

@@ -15,6 +15,8 @@ import (
 
 	"golang.org/x/sync/singleflight"
 	"k8s.io/client-go/rest"
+
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 const (
@@ -109,12 +111,7 @@ func (p *prober) awaitReturn(ctx context.Context, response *http.Response, cause
 		}
 	}
 	// The watches of all replicas should not come back in one instant.
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(rand.N(probeInterval)):
-		return true
-	}
+	return ctxtime.Sleep(ctx, rand.N(probeInterval))
 }
 
 func (p *prober) ready() bool {

@@ -19,12 +19,12 @@ import (
 
 	"github.com/vmpool/vmpool/api"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/clusternodes"
 	"github.com/vmpool/vmpool/internal/pool/fit"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/podcache"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/scheduler"
 )
 
@@ -100,7 +100,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	if c.hasTarget() {
 		interval, longest, restPerWork = roundInterval, roundTimeout, 9
 	}
-	for pause := roundInterval; work.Pause(ctx, pause); {
+	for pause := roundInterval; ctxtime.Sleep(ctx, pause); {
 		began := time.Now()
 		if err := c.round(ctx, began); err != nil && ctx.Err() == nil && !apierrors.IsConflict(err) {
 			c.reporter.failed(began, err)

@@ -12,8 +12,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/placement"
-	"github.com/vmpool/vmpool/internal/pool/work"
 )
 
 const (
@@ -51,7 +51,7 @@ func readAcrossMoves(ctx context.Context, read pieceReader, pod *corev1.Pod, lat
 		if brokeAt.IsZero() {
 			brokeAt = time.Now()
 		}
-		if !work.Pause(ctx, rereadPause) || time.Since(brokeAt) > movePatience {
+		if !ctxtime.Sleep(ctx, rereadPause) || time.Since(brokeAt) > movePatience {
 			return err
 		}
 		if pod = latest(); pod == nil {

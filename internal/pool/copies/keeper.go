@@ -18,6 +18,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/work"
 )
@@ -175,7 +176,7 @@ func NewID() string {
 func (k *Keeper) Run(ctx context.Context) error {
 	defer k.running.Wait()
 	k.running.Go(func() {
-		for k.sweep.Raise(); ; work.Pause(ctx, sweepPause) {
+		for k.sweep.Raise(); ; ctxtime.Sleep(ctx, sweepPause) {
 			select {
 			case <-ctx.Done():
 				return

@@ -14,7 +14,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/leaderelection"
 
-	"github.com/vmpool/vmpool/internal/pool/work"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 // minLeaseDuration is the shortest lease that leaves time to notice its loss before it runs out.
@@ -88,7 +88,7 @@ func Run(ctx context.Context, config Config, lead Lead) error {
 		}
 		c.release(ctx, identity)
 		// Let another replica go first: this one may be the reason that the term ended.
-		work.Pause(ctx, c.retryPeriod)
+		ctxtime.Sleep(ctx, c.retryPeriod)
 	}
 	return nil
 }

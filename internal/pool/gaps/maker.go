@@ -18,11 +18,11 @@ import (
 	"k8s.io/client-go/tools/record"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/fit"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/moves"
 	"github.com/vmpool/vmpool/internal/pool/placement"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/scheduler"
 )
 
@@ -119,7 +119,7 @@ func (m *Maker) Making(uid types.UID) bool {
 
 // Run makes gaps until ctx ends.
 func (m *Maker) Run(ctx context.Context) error {
-	for pause := interval; work.Pause(ctx, pause); {
+	for pause := interval; ctxtime.Sleep(ctx, pause); {
 		began := time.Now()
 		m.round(began)
 		// A search that finds nothing is the longest, and is repeated for as long as the pod waits.

@@ -9,8 +9,8 @@ import (
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/membership"
 	"github.com/vmpool/vmpool/scheduler"
 )
@@ -31,7 +31,7 @@ func (k *Keeper) keepCapacity(ctx context.Context) {
 		}
 		began := time.Now()
 		k.SetCapacity(k.capacity())
-		work.Pause(ctx, max(capacityInterval, min(restPerWork*time.Since(began), longestRest)))
+		ctxtime.Sleep(ctx, max(capacityInterval, min(restPerWork*time.Since(began), longestRest)))
 	}
 }
 

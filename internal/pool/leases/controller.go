@@ -19,6 +19,7 @@ import (
 	"github.com/vmpool/vmpool/api"
 	keeperv1 "github.com/vmpool/vmpool/api/keeper/v1"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/vmhosts"
 	"github.com/vmpool/vmpool/internal/pool/work"
@@ -112,7 +113,7 @@ func (c *Controller) Run(ctx context.Context) error {
 	}
 	defer stop()
 	c.running.Go(func() { c.queue.Run(ctx, workers, c.Logger.With("loop", "leases"), c.reconcile) })
-	for sight := c.round(ctx, Sight{}); work.Pause(ctx, roundInterval); {
+	for sight := c.round(ctx, Sight{}); ctxtime.Sleep(ctx, roundInterval); {
 		sight = c.round(ctx, sight)
 	}
 	c.running.Wait()

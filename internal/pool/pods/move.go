@@ -18,6 +18,7 @@ import (
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
 	"github.com/vmpool/vmpool/hostclient"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/failpoint"
 	"github.com/vmpool/vmpool/internal/pool/copies"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
@@ -307,6 +308,6 @@ func (r *Reconciler) retryMoves(ctx context.Context, room work.Signal) {
 		case <-room:
 		}
 		r.Moves.Retry(moves.NoTarget)
-		work.Pause(ctx, 10*busyPause)
+		ctxtime.Sleep(ctx, 10*busyPause)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/fit"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/placement"
@@ -199,7 +200,7 @@ func (w *waitlist) run(ctx context.Context) {
 		began := time.Now()
 		w.admit(began)
 		// However many lines there are, leave the lock to the workers for most of the time.
-		work.Pause(ctx, 2*time.Since(began))
+		ctxtime.Sleep(ctx, 2*time.Since(began))
 	}
 }
 

@@ -18,6 +18,8 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 	"k8s.io/client-go/util/certificate/csr"
 	"k8s.io/client-go/util/keyutil"
+
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 const (
@@ -46,7 +48,7 @@ func (s *Source) keepSigned(ctx context.Context) {
 			age := time.Duration(float64(leaf.NotAfter.Sub(leaf.NotBefore)) * (0.7 + 0.2*rand.Float64()))
 			pause, retry = max(time.Until(leaf.NotBefore.Add(age)), time.Minute), minRetry
 		}
-		if !sleep(ctx, pause) {
+		if !ctxtime.Sleep(ctx, pause) {
 			return
 		}
 	}

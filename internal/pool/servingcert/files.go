@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/vmpool/vmpool/internal/ctxtime"
 )
 
 // reloadInterval polls, since a mounted Secret changes by a swap of links that no watch on the
@@ -14,7 +16,7 @@ import (
 const reloadInterval = 10 * time.Second
 
 func (s *Source) followFiles(ctx context.Context) {
-	for sleep(ctx, reloadInterval) {
+	for ctxtime.Sleep(ctx, reloadInterval) {
 		if err := s.loadFiles(); err != nil {
 			s.config.Logger.Warn("Keeping the serving certificate that was loaded before", "error", err)
 		}

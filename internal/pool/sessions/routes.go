@@ -9,6 +9,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	"github.com/vmpool/vmpool/hostclient"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/internal/pool/work"
 )
@@ -52,7 +53,7 @@ func (t *routeTable) run(ctx context.Context) {
 			t.encoded = sync.OnceValues(func() (hostclient.RouteTable, error) { return hostclient.EncodeRoutes(routes) })
 		}
 		t.mu.Unlock()
-		work.Pause(ctx, time.Duration(len(routes.GetPeers()))*pausePerPeer)
+		ctxtime.Sleep(ctx, time.Duration(len(routes.GetPeers()))*pausePerPeer)
 		select {
 		case <-ctx.Done():
 			return

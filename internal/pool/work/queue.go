@@ -80,13 +80,3 @@ func (s Signal) Raise() {
 	default:
 	}
 }
-
-// Pause waits for the duration, or less if ctx ends. It reports whether ctx is still live.
-func Pause(ctx context.Context, duration time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(duration):
-		return true
-	}
-}

@@ -10,8 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 	"github.com/vmpool/vmpool/test/chaos/schedule"
 )
@@ -61,9 +61,9 @@ func (i *Injector) Run(ctx context.Context, faults []schedule.Fault, lastStart t
 	start := i.Log.Now()
 	var running sync.WaitGroup
 	for _, step := range faults {
-		work.Pause(ctx, start+step.At-i.Log.Now())
+		ctxtime.Sleep(ctx, start+step.At-i.Log.Now())
 		running.Go(func() {
-			for ; ctx.Err() == nil && i.Log.Now() < start+lastStart; work.Pause(ctx, pollEvery) {
+			for ; ctx.Err() == nil && i.Log.Now() < start+lastStart; ctxtime.Sleep(ctx, pollEvery) {
 				if err := i.try(ctx, step); !errors.Is(err, errNoVictim) {
 					if err != nil {
 						abort(fmt.Errorf("%s: %w", step.Kind, err))
@@ -95,7 +95,7 @@ func (i *Injector) try(ctx context.Context, step schedule.Fault) error {
 	s.fault.Began = i.Log.Now()
 	i.Log.Add(history.Entry{Fault: new(s.fault)})
 
-	work.Pause(ctx, step.For)
+	ctxtime.Sleep(ctx, step.For)
 	if step.UntilGivenUp {
 		_ = poll(ctx, s.givenUp) // If it is not, a checker says so.
 	}
@@ -182,7 +182,7 @@ func poll(ctx context.Context, try func(context.Context) error) error {
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
-		work.Pause(ctx, pollEvery)
+		ctxtime.Sleep(ctx, pollEvery)
 	}
 }
 

@@ -16,9 +16,9 @@ import (
 
 	"github.com/vmpool/vmpool/api"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/internal/pool/placement"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 )
 
@@ -45,7 +45,7 @@ func follow[O metav1.Object, L runtime.Object, S comparable](
 			delete(objects, object.GetUID())
 		}
 	}
-	for ; ctx.Err() == nil; work.Pause(ctx, 500*time.Millisecond) {
+	for ; ctx.Err() == nil; ctxtime.Sleep(ctx, 500*time.Millisecond) {
 		list, err := from.List(ctx, metav1.ListOptions{})
 		if err != nil {
 			continue

@@ -12,8 +12,8 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 )
 
@@ -36,7 +36,7 @@ func (o *Observer) followHost(ctx context.Context, host string) {
 	defer taps.close()
 
 	var last []history.VM
-	for on := true; on && ctx.Err() == nil; work.Pause(ctx, sampleEvery) {
+	for on := true; on && ctx.Err() == nil; ctxtime.Sleep(ctx, sampleEvery) {
 		_, off := os.Stat(proc)
 		on = off == nil
 		if vms := sample(proc); !slices.Equal(vms, last) {

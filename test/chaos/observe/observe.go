@@ -8,9 +8,9 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/internal/pool/vmsnapshots"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 )
 
@@ -34,7 +34,7 @@ func (o *Observer) Run(ctx context.Context) {
 		running.Go(func() { record(ctx) })
 	}
 	var followed sync.Map
-	for ; ctx.Err() == nil; work.Pause(ctx, sampleEvery) {
+	for ; ctx.Err() == nil; ctxtime.Sleep(ctx, sampleEvery) {
 		hosts, _ := o.Cluster.Machines(ctx, devcluster.RoleHost) // The next round asks again.
 		for _, host := range hosts {
 			if !host.On {
@@ -55,7 +55,7 @@ func (o *Observer) watchClock(ctx context.Context) {
 	const stalled = 3 * time.Second
 	for ctx.Err() == nil {
 		before := o.Log.Now()
-		work.Pause(ctx, sampleEvery)
+		ctxtime.Sleep(ctx, sampleEvery)
 		if now := o.Log.Now(); now-before > stalled {
 			stall := o.Log.NewFault(history.Stall)
 			stall.From, stall.Began, stall.Healing, stall.To = before, before, now, now

@@ -10,9 +10,9 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/vmpool/vmpool/internal/ctxtime"
 	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/internal/pool/vmsnapshots"
-	"github.com/vmpool/vmpool/internal/pool/work"
 	"github.com/vmpool/vmpool/test/chaos/history"
 	"github.com/vmpool/vmpool/test/chaos/schedule"
 )
@@ -65,7 +65,7 @@ func (w *Workload) Start(ctx context.Context) (pods int, err error) {
 func (w *Workload) Run(ctx context.Context, orders []schedule.Order) {
 	start := w.Log.Now()
 	for _, order := range orders {
-		if work.Pause(ctx, start+order.At-w.Log.Now()); ctx.Err() != nil {
+		if ctxtime.Sleep(ctx, start+order.At-w.Log.Now()); ctx.Err() != nil {
 			return
 		}
 		// An order is never cut short, or it might take effect after the run has moved on.
