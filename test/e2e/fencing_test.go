@@ -21,6 +21,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/vmpool/vmpool/api"
 	"github.com/vmpool/vmpool/api/v1alpha1"
 	"github.com/vmpool/vmpool/internal/devcluster"
 	"github.com/vmpool/vmpool/test/e2e/harness"
@@ -80,6 +81,8 @@ type fenced struct {
 	pulses *pulses
 	// pod is the present one, as it was when it became ready.
 	pod *corev1.Pod
+	// fullVM shares the first host of the pod, and its fate.
+	fullVM *corev1.Pod
 }
 
 func TestACutOffHostIsFenced(t *testing.T) {
@@ -122,6 +125,9 @@ func (f *fenced) start() {
 	}, metav1.CreateOptions{})
 	require.NoError(f.T, err)
 	f.pod = f.WaitReady(fencedPod)
+	image := pushDisk(f.Env, "idle", bootSector("idle", false))
+	f.Create(fullVM("machine", image, "128Mi", "16Mi", api.AnnotationHostSelector+"="+onlyHost(f.host())))
+	f.fullVM = f.WaitPhase("machine", corev1.PodRunning)
 	f.awaitPulse()
 	f.awaitAllFenced()
 }
@@ -138,7 +144,7 @@ func loseOnlyTheLeader(f *fenced) {
 	require.NoError(f.T, err)
 	outlived := time.Now().Add(shortLease * 3 / 2)
 	f.Eventually("the pod to outlive the leader's last grant", func() error {
-		require.False(f.T, f.paused())
+		require.False(f.T, f.paused(f.pod))
 		require.Equal(f.T, v1alpha1.LeaseHeld, f.vmHost(f.host()).Status.Lease.State)
 		if _, last := f.pulses.of(f.pod); last.Before(outlived) {
 			return errors.New("it is too soon")
@@ -163,6 +169,8 @@ func returnSooner(f *fenced) {
 	assert.Zero(f.T, resumed.Status.ContainerStatuses[0].RestartCount)
 	f.awaitPulse()
 	f.awaitAllFenced()
+	assert.False(f.T, f.paused(f.fullVM))
+	assert.Equal(f.T, corev1.PodRunning, f.GetPod(f.fullVM.Name).Status.Phase)
 }
 
 func returnLater(f *fenced) {
@@ -173,12 +181,15 @@ func returnLater(f *fenced) {
 		require.NoError(f.T, f.CutHost(f.T.Context(), f.host()))
 	})
 	assert.Equal(f.T, "HostLost", failed.Status.Reason)
-	assert.True(f.T, f.paused())
+	assert.True(f.T, f.paused(f.pod))
+	assert.Equal(f.T, "HostLost", f.WaitPhase(f.fullVM.Name, corev1.PodFailed).Status.Reason)
+	assert.True(f.T, f.paused(f.fullVM))
 	f.awaitReplacement()
 
 	require.NoError(f.T, f.HealAll(f.T.Context()))
 	f.awaitAllFenced()
 	assert.Empty(f.T, f.VMProcess(stale))
+	waitForNoVM(f.Env, f.fullVM)
 	f.assertRanBefore(stale)
 }
 
@@ -207,18 +218,18 @@ func (f *fenced) vmHost(name string) *v1alpha1.VMHost {
 	return host
 }
 
-func (f *fenced) paused() bool {
+func (f *fenced) paused(pod *corev1.Pod) bool {
 	vms, err := f.Cluster.Processes(f.T.Context(), devcluster.ProgramQEMU, f.host())
 	require.NoError(f.T, err)
-	index := slices.IndexFunc(vms, func(vm devcluster.Process) bool { return vm.Pod == f.pod.UID })
+	index := slices.IndexFunc(vms, func(vm devcluster.Process) bool { return vm.Pod == pod.UID })
 	require.GreaterOrEqual(f.T, index, 0, "the pod has no VM")
 	return vms[index].Stopped
 }
 
 func (f *fenced) awaitPause() {
-	f.Eventually("the VM to be paused", func() error {
-		if !f.paused() {
-			return errors.New("it runs")
+	f.Eventually("the VMs to be paused", func() error {
+		if !f.paused(f.pod) || !f.paused(f.fullVM) {
+			return errors.New("one runs")
 		}
 		return nil
 	})

@@ -197,7 +197,7 @@ func drainedCondition(host *v1alpha1.VMHost, seen observation) *metav1.Condition
 	case (known.Link == ledger.Known || known.Lease.Dead) && seen.copiesLeft > 0:
 		return unmet(reasonHandingOver, "Draining, since %s. Snapshots left to hand over: %d, such as %s", cause, seen.copiesLeft, seen.copyNeeded)
 	case known.Link == ledger.Known:
-		return &metav1.Condition{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue, Reason: reasonDrained, Message: "The host runs no VM, and no snapshot depends on it"}
+		return &metav1.Condition{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue, Reason: reasonDrained, Message: "The host runs no VM, and no snapshot or volume depends on it"}
 	case known.Lease.Dead:
 		return &metav1.Condition{Type: v1alpha1.HostDrained, Status: metav1.ConditionTrue, Reason: reasonDrained, Message: "The host is declared dead, and no pod is placed on it"}
 	case known.Link == ledger.Awaited || meta.IsStatusConditionTrue(host.Status.Conditions, v1alpha1.HostDrained) && known.Volumes == 0:
