@@ -69,7 +69,10 @@ func (n *Network) claim(address netip.Addr, flows []conntrack.Flow) error {
 		return err
 	}
 	frames, readErr := socket.recorded()
-	socket.send(translateReplies(frames, translations))
+	if replies := translateReplies(frames, translations); len(replies) > 0 {
+		socket.send(replies)
+		err = cmp.Or(err, forgetRaces(table, translations))
+	}
 	return errors.Join(err, readErr)
 }
 

@@ -29,7 +29,7 @@ const (
 // A swap and a change of route can't be one step. A translated reply that went to another host
 // would be lost, so the swap is always made while the route leads to the local tap, and the replies
 // that get there untranslated are recorded and translated afterwards. The guest answers the
-// untranslated one with a reset that fits no connection, and is dropped.
+// untranslated one with a refusal that fits no connection, and is dropped.
 
 // isMasqueraded reports whether a pod's flow leaves under an address of its host's.
 func isMasqueraded(flow conntrack.Flow, pod netip.Addr) bool {
@@ -149,19 +149,40 @@ func replace(table *conntrack.Table, flow conntrack.Flow, pod netip.Addr) (err e
 			case err != nil:
 				return err
 			case !found:
+				continue
 			case isOthersTranslation(holder, pod):
 				return nil
 			case holder.Original == flow.Original && holder.Reply == flow.Reply, holder.Original == flow.Reply && holder.Reply == flow.Original:
-				return table.Refresh(flow)
-			default:
-				holders = append(holders, holder)
+				if refreshed, err := table.Refresh(flow); refreshed || err != nil {
+					return err
+				}
 			}
+			// The loser of a race is found by one direction only.
+			holders = append(holders, conntrack.Flow{Protocol: flow.Protocol, Original: tuple})
 		}
 		if err = table.Add(flow, holders...); !errors.Is(err, conntrack.ErrClash) {
 			break
 		}
 	}
 	return err
+}
+
+// forgetRaces removes what the kernel keeps for a second of a UDP reply that raced with its
+// translation. The guest's "port unreachable" for the untranslated reply would fit that.
+func forgetRaces(table *conntrack.Table, translations []conntrack.Flow) error {
+	for _, flow := range translations {
+		if flow.Protocol != unix.IPPROTO_UDP {
+			continue
+		}
+		loser, found, err := table.Find(flow.Protocol, flow.Reply.Reverse())
+		if found && loser.Original == flow.Reply {
+			err = table.Delete(flow.Plain())
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // masqueradeHere gives masqueraded flows this machine's address. A UDP flow may survive that, and

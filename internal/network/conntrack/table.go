@@ -154,13 +154,17 @@ func (t *Table) Add(flow Flow, replaces ...Flow) error {
 	return nil
 }
 
-// Refresh sets the state and the timeout of a flow, if it exists.
-func (t *Table) Refresh(flow Flow) error {
-	_, err := t.ask(commandNew, netlink.Acknowledge, func(e *netlink.AttributeEncoder) {
+// Refresh sets the state and the timeout of a flow. It can't if the flow has ended or is ending,
+// or is one of those that the kernel keeps for a second when two UDP packets race.
+func (t *Table) Refresh(flow Flow) (refreshed bool, err error) {
+	_, err = t.ask(commandNew, netlink.Acknowledge, func(e *netlink.AttributeEncoder) {
 		encodeTuple(e, attrOriginal, flow.Protocol, flow.Original)
 		flow.encodeProgress(e)
 	})
-	return describe("refresh", flow.Original, err)
+	if errors.Is(err, unix.ETIME) || errors.Is(err, unix.EPERM) {
+		return false, nil
+	}
+	return err == nil, describe("refresh", flow.Original, err)
 }
 
 // Delete removes a flow, if it exists.
