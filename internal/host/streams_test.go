@@ -106,6 +106,29 @@ func TestStreamCarriesInputOutputAndTheExitCode(t *testing.T) {
 	})
 }
 
+func TestAPodThatEndsLetsItsStreamsFinishForAWhile(t *testing.T) {
+	for _, finishes := range []bool{true, false} {
+		withHost(t, func(t *testing.T, f *fixture) {
+			f.ensure(oneShot())
+			vm := f.vms["uid-1"]
+			call, ended := f.exec("uid-1")
+			f.change(func() { vm.exit("main", 0) })
+			f.pass(4 * time.Second)
+			require.False(t, vm.dead)
+			if finishes {
+				close(call.requests)
+				require.NoError(t, <-ended)
+				assert.EqualValues(t, 7, (<-call.sent).GetExitCode())
+				f.settle()
+			} else {
+				defer close(call.requests)
+				f.pass(time.Second)
+			}
+			f.requireState("uid-1", gone, podv1.Phase_PHASE_SUCCEEDED)
+		})
+	}
+}
+
 func TestUsageLeavesOutSilentGuestsAndNeverFalls(t *testing.T) {
 	withHost(t, func(t *testing.T, f *fixture) {
 		f.ensure(testPod(1))

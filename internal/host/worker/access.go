@@ -14,8 +14,12 @@ import (
 	"github.com/vmpool/vmpool/internal/host/podlog"
 )
 
-// guestWait lets a call ride out a reconnection.
-const guestWait = 15 * time.Second
+const (
+	// guestWait lets a call ride out a reconnection.
+	guestWait = 15 * time.Second
+	// streamGrace is how long a user who reads slowly can hold up the end of a pod.
+	streamGrace = 5 * time.Second
+)
 
 var errRemoved = errors.New("the pod has been removed from this host")
 
@@ -102,13 +106,30 @@ func (w *Worker) Stream(ctx context.Context, target *podv1.StreamTarget) (Stream
 	default:
 		return nil, ErrTooManyStreams
 	}
-	release := sync.OnceFunc(func() { <-w.streamSlots })
+	release := sync.OnceFunc(func() {
+		<-w.streamSlots
+		w.streamClosed.raise()
+	})
 	stream, err := guest.Stream(ctx, target)
 	if err != nil {
 		release()
 		return nil, err
 	}
 	return &countedStream{Stream: stream, worker: w, release: release}, nil
+}
+
+// awaitStreams lets the streams of a pod that has ended pass on their last output and their exit
+// codes, which the guest's report of the end can overtake.
+func (w *Worker) awaitStreams(ctx context.Context) {
+	for giveUp := time.After(streamGrace); len(w.streamSlots) > 0; {
+		select {
+		case <-w.streamClosed:
+		case <-giveUp:
+			return
+		case <-ctx.Done():
+			return
+		}
+	}
 }
 
 type countedStream struct {

@@ -79,6 +79,9 @@ func (s *supervisor) supervise(ctx context.Context) error {
 	running.Go(func() { broken <- s.link.run(session) })
 
 	err := s.loop(ctx, broken)
+	if errors.Is(err, errEnded) {
+		w.awaitStreams(ctx)
+	}
 
 	impatience := time.AfterFunc(saveGrace, cancel)
 	saves.stop()

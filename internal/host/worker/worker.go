@@ -41,6 +41,7 @@ type Worker struct {
 	// The limits belong to the pod, so that a guest gains nothing by crashing or reconnecting.
 	logLimit, statusLimit, eventLimit, repullLimit *rate.Limiter
 	streamSlots                                    chan struct{}
+	streamClosed                                   signal
 
 	// wake is for Run's goroutine, and saveWake for the one that looks after suspensions, and
 	// moveWake for the one that sends the pod away.
@@ -151,6 +152,7 @@ func newWorker(env *Environment, observer Observer, desired records.Desired, pro
 		eventLimit:     rate.NewLimiter(eventsPerSecond, eventBurst),
 		repullLimit:    rate.NewLimiter(repullsPerSecond, repullBurst),
 		streamSlots:    make(chan struct{}, maxStreams),
+		streamClosed:   newSignal(),
 		wake:           newSignal(),
 		saveWake:       newSignal(),
 		restoreFailure: progress.Report.Message.GetRestoreFailure(),
