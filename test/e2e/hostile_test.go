@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
 
 	"github.com/vmpool/vmpool/api"
 	"github.com/vmpool/vmpool/internal/devcluster"
@@ -43,6 +44,10 @@ func TestAHostileGuestHarmsOnlyItsOwnPod(t *testing.T) {
 		pod.Annotations = map[string]string{api.AnnotationHostSelector: onlyHost(host)}
 		pod.Labels = map[string]string{"hostile": fmt.Sprint(privileged)}
 		pod.Spec.Containers[0].SecurityContext = &corev1.SecurityContext{Privileged: &privileged}
+		if name == "forks" {
+			// Under emulation, filling the default memory with processes takes a minute.
+			pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("48Mi")}
+		}
 		e.Create(pod)
 	}
 	create("neighbour", harness.Idle, false)
