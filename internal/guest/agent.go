@@ -4,15 +4,9 @@ package guest
 import (
 	"fmt"
 	"runtime/debug"
-	"strings"
 	"sync"
 
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/reflect/protoreflect"
-	"google.golang.org/protobuf/reflect/protoregistry"
-
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
-	"github.com/vmpool/vmpool/api/strict"
 	"github.com/vmpool/vmpool/internal/guest/container"
 	"github.com/vmpool/vmpool/internal/guest/supervisor"
 	"github.com/vmpool/vmpool/internal/guest/system"
@@ -51,39 +45,6 @@ func Run() error {
 	}
 	a.Supervisor = supervisor.New(a.runtime)
 	return guestlink.Serve(port, a)
-}
-
-// buildCodecs does now, for the template, what protobuf would do at each type's first use in
-// every clone.
-func buildCodecs() {
-	protoregistry.GlobalTypes.RangeMessages(func(message protoreflect.MessageType) bool {
-		if strings.HasPrefix(string(message.Descriptor().FullName()), "vmpool.") {
-			exercise(message.New())
-		}
-		return true
-	})
-}
-
-// exercise sends each field of a message through all that a description or a status goes through.
-func exercise(empty protoreflect.Message) {
-	fields := empty.Descriptor().Fields()
-	for i := range fields.Len() {
-		field, message := fields.Get(i), empty.New()
-		value := message.NewField(field)
-		switch {
-		case field.IsMap():
-			value.Map().Set(field.MapKey().Default().MapKey(), value.Map().NewValue())
-		case field.IsList():
-			value.List().Append(value.List().NewElement())
-		}
-		message.Set(field, value)
-		// Only the doing counts, not the results.
-		wire, _ := proto.Marshal(message.Interface())
-		received := empty.New().Interface()
-		_ = proto.Unmarshal(wire, received)
-		_ = strict.Check(received)
-		proto.Equal(message.Interface(), received)
-	}
 }
 
 // agent adds the calls about the VM to those about its pod.
@@ -176,6 +137,6 @@ func (a *agent) Sync(desired *guestv1.Sync) error {
 	if a.Frozen() {
 		return errFrozen
 	}
-	a.screen(desired.GetPod())
+	a.complain(holdUnknown(desired.GetPod()))
 	return a.Supervisor.Sync(desired)
 }

@@ -32,10 +32,17 @@ func (a *agent) Thaw(thaw *guestv1.Thaw) error {
 	if err := setClockAndSeed(prepare); err != nil {
 		return err
 	}
+	complaint := a.complaint
 	if thaw.Sync != nil {
-		a.screen(thaw.Sync.Pod)
+		complaint = holdUnknown(thaw.Sync.Pod)
 	}
-	return a.Supervisor.Thaw(thaw.Sync, func(fork bool) error { return a.renew(prepare, fork) })
+	return a.Supervisor.Thaw(thaw.Sync, func(fork bool) error {
+		if fork {
+			a.complaint = "" // the original's events are not the fork's
+		}
+		a.complain(complaint)
+		return a.renew(prepare, fork)
+	})
 }
 
 // renew gives the VM its new place on the network. After an error it may be called again.

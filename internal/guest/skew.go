@@ -38,9 +38,8 @@ func tooOld(cause error) string {
 	return fmt.Sprintf("the VM's agent, version %s, is too old for this: %v. A new pod gets a new agent", version.Version, cause)
 }
 
-// screen warns once of each complaint, since a container that runs already would not show it. It needs a.mu.
-func (a *agent) screen(pod *podv1.Pod) {
-	complaint := holdUnknown(pod)
+// complain warns once of each complaint, since a container that runs already would not show it. It needs a.mu.
+func (a *agent) complain(complaint string) {
 	if complaint != "" && complaint != a.complaint {
 		a.Warn("AgentTooOld", "A part of the pod's description has no effect, and no container that it concerns is started: "+complaint)
 	}

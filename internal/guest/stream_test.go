@@ -52,6 +52,8 @@ func TestStreams(t *testing.T) {
 			cat; echo $(id -u) $PWD $A; cat /proc/1/comm; echo problem > /dev/stderr; exit 5`))))
 	assert.Equal(t, result{stdout: "go\r\n33 101\r\n/dev/pts/0\r\n"}, p.collect(p.send(p.open(
 		execTarget("main", true, true, "sh", "-c", "read line; stty size; tty")), resize, stdin("go\n"))))
+	assert.Equal(t, result{stdout: "back\r\n"}, p.collect(p.open(
+		execTarget("main", false, true, "sh", "-c", "exec <&- >&- 2>&-; sleep 0.5; echo back >/dev/tty"))), "a terminal can be closed and opened again")
 	assert.Equal(t, "left\n", p.sh("main", "sleep 9999 & echo left"), "a leftover process does not hold the stream open")
 
 	bulk := make([]byte, 4<<20)

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 )
 
 var errTooManyCalls = fmt.Errorf("the pod already has %d open streams, which is the limit", MaxCalls)
@@ -100,7 +101,7 @@ func (c *call) receive(limit int) (*guestv1.Response, error) {
 		return nil, fmt.Errorf("read the guest's answer: %w", c.client.guard.explain(err))
 	}
 	if failure := response.GetError(); failure != nil {
-		return nil, &Error{Code: failure.Code, Message: clip(failure.Message)}
+		return nil, &Error{Code: failure.Code, Message: clip.Text(failure.Message, maxErrorMessage)}
 	}
 	return response, nil
 }

@@ -1,8 +1,8 @@
 // Package guestlink carries hostd's calls to the agent in a VM over one serial port.
 //
 // From the bottom: sessions marked in the byte stream, yamux, and on each yamux stream one call
-// made of length-prefixed protobuf messages. Nothing here has a timeout or a keepalive, because a
-// paused guest is not a dead one; callers bound their calls with contexts.
+// made of length-prefixed protobuf messages. No open call has a timeout and there is no keepalive,
+// because a paused guest is not a dead one; callers bound their calls with contexts.
 package guestlink
 
 import (

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +12,7 @@ import (
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 )
 
 // Agent answers the calls. A call's context ends when the host gives it up or starts a new session.
@@ -262,14 +262,9 @@ func outputResponse(output *podv1.StreamOutput) *guestv1.Response {
 }
 
 func failure(err error) *guestv1.Response {
-	wire := &guestv1.Error{Message: clip(err.Error())}
+	wire := &guestv1.Error{Message: clip.Text(err.Error(), maxErrorMessage)}
 	if coded, ok := errors.AsType[*Error](err); ok {
 		wire.Code = coded.Code
 	}
 	return &guestv1.Response{Result: &guestv1.Response_Error{Error: wire}}
-}
-
-// clip makes an error's text short, and valid UTF-8 as protobuf requires.
-func clip(message string) string {
-	return strings.ToValidUTF8(message[:min(len(message), maxErrorMessage)], "?")
 }

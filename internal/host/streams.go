@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"strings"
 	"sync"
 
 	"google.golang.org/grpc/codes"
@@ -14,6 +13,7 @@ import (
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/guestlink"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
@@ -89,8 +89,7 @@ func accessError(err error) error {
 	case errors.Is(err, context.Canceled):
 		code = codes.Canceled
 	}
-	text := err.Error()
-	return status.Error(code, strings.ToValidUTF8(text[:min(len(text), maxErrorBytes)], ""))
+	return status.Error(code, clip.Text(err.Error(), maxErrorBytes))
 }
 
 // ReadLog implements hostv1.HostServer.

@@ -1,6 +1,7 @@
 package host
 
 import (
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
@@ -28,8 +30,24 @@ func TestAnExitIsReportedAfterItsLogOrATimeout(t *testing.T) {
 			f.pass(10 * time.Second)
 			f.requireState("uid-1", gone, podv1.Phase_PHASE_SUCCEEDED)
 			assert.Equal(t, delivers, strings.Contains(f.log("uid-1", 0), "last words"))
+			assert.Equal(t, delivers, !slices.Contains(f.events(), "LogsIncomplete"))
 		})
 	}
+}
+
+func TestAPodThatHasStoppedInTimeIsNotKilledOverItsLog(t *testing.T) {
+	withHost(t, func(t *testing.T, f *fixture) {
+		pod := testPod(1)
+		f.ensure(pod)
+		vm := f.vms["uid-1"]
+		f.change(func() { vm.holdsLogs = true; vm.print("main", "last words") })
+		pod.Stop = &podv1.Stop{GracePeriod: durationpb.New(time.Second)}
+		f.ensure(pod)
+		f.pass(20 * time.Second)
+		f.change(func() { vm.holdsLogs = false })
+		assert.Equal(t, gone, f.report("uid-1").VmState)
+		assert.Contains(t, f.log("uid-1", 0), "last words")
+	})
 }
 
 func TestOnlyTheLastTwoRunsKeepTheirLogs(t *testing.T) {

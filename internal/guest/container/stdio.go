@@ -41,6 +41,8 @@ type pipes struct {
 	stdin    *os.File // nil if the process has none
 	outputs  []*os.File
 	terminal *os.File // both of the above, or nil
+	// peer keeps the terminal's output from ending while its process has it closed for a while.
+	peer *os.File
 	// busy is set, by Stream, from before a read until its data has been passed on.
 	busy [2]atomic.Bool
 }
@@ -116,22 +118,21 @@ func (p *pipes) openTerminal(owner int) (theirs descriptors, err error) {
 	if err := unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0); err != nil {
 		return nil, err
 	}
-	for range 3 {
+	for range 4 {
 		peer, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(master), unix.TIOCGPTPEER, flags)
 		if errno != 0 {
 			return theirs, errno
 		}
 		theirs = append(theirs, int(peer))
 	}
-	return theirs, unix.Fchown(theirs[0], owner, -1)
+	p.peer = os.NewFile(uintptr(theirs[3]), "terminal")
+	return theirs[:3], unix.Fchown(theirs[0], owner, -1)
 }
 
 func (p *pipes) close() {
-	if p.stdin != nil {
-		_ = p.stdin.Close()
-	}
-	for _, output := range p.outputs {
-		_ = output.Close()
+	// A file that is nil takes a Close too.
+	for _, file := range append([]*os.File{p.stdin, p.peer}, p.outputs...) {
+		_ = file.Close()
 	}
 }
 
@@ -159,6 +160,7 @@ func (p *pipes) copyOutput(exited <-chan struct{}, output Output) {
 		copying.Go(func() { copyStream(file, &p.busy[i], func(data []byte) error { return output(Stream(i), data) }) })
 	}
 	<-exited
+	_ = p.peer.Close()
 	for _, file := range p.outputs {
 		_ = file.SetReadDeadline(time.Now().Add(lingerTime))
 	}

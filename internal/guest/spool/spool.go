@@ -40,7 +40,6 @@ type Spool struct {
 	// abandoned is set when patience has run out, until a reader makes progress again.
 	abandoned bool
 	closed    bool
-	drained   bool
 	changed   chan struct{}
 }
 
@@ -174,14 +173,7 @@ func (s *Spool) End() uint64 {
 	return s.end
 }
 
-// Drained reports whether a reader has been sent the log up to its end.
-func (s *Spool) Drained() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.drained
-}
-
-// Discard frees a closed spool's memory and disk.
+// Discard frees the spool's memory and disk.
 func (s *Spool) Discard() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -201,7 +193,6 @@ func (s *Spool) Follow(ctx context.Context, offset uint64, send func(offset uint
 		}
 		start, lines, err := s.read(offset)
 		changed, finished := s.nextChange(), s.closed && len(lines) == 0
-		s.drained = s.drained || finished
 		s.mu.Unlock()
 		switch {
 		case err != nil || finished:

@@ -69,7 +69,6 @@ func TestFormat(t *testing.T) {
 			strings.ReplaceAll(log, "2000-01-01T00:00:00.000000000Z", "@"))
 		assert.Equal(t, "two\nrest", string(s.Tail(2, 100)))
 		assert.Equal(t, "est", string(s.Tail(2, 3)))
-		assert.True(t, s.Drained())
 	})
 }
 

@@ -18,9 +18,8 @@ import (
 )
 
 const (
-	// A container's logs are kept for its newest runs, and for a few more while they are unread.
-	keptRuns       = 2
-	keptUnreadRuns = 6
+	// keptRuns is for how many of a container's newest runs hostd asks for the log.
+	keptRuns = 2
 
 	startErrorCode = 128
 	maxProbeOutput = 10 << 10
@@ -126,7 +125,7 @@ func (s *Supervisor) keep(r *run) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	runs := append(s.runs[r.spec.Name], r)
-	for len(runs) > keptUnreadRuns || len(runs) > keptRuns && runs[0].container.Log.Drained() {
+	for len(runs) > keptRuns {
 		runs[0].container.Log.Discard()
 		runs = slices.Delete(runs, 0, 1)
 	}

@@ -169,7 +169,7 @@ func (s *Supervisor) reconcile() time.Time {
 		case lifecycle.Wait:
 			status := lifecycle.Report(s.current, s.state, now)
 			// hostd ends the VM as soon as it hears of the pod's end.
-			if isOver(status) {
+			if status.Phase.IsTerminal() {
 				if err := s.runtime.Claims.Flush(); err != nil {
 					s.emit(&podv1.Event{Warning: true, Reason: "FailedUnmount", Message: "The pod's last writes may be lost: " + err.Error()})
 				}

@@ -98,6 +98,7 @@ func (v *vm) finish(r *run, power qemu.Power) {
 func (v *vm) cutPower(r *run) error {
 	err := r.pc.CutPower(v.attended)
 	if err == nil {
+		v.console.settle(v.attended)
 		v.finish(r, qemu.PowerCut)
 	}
 	return err

@@ -174,3 +174,20 @@ func TestFollowCrossesRotationsUntilTheEnd(t *testing.T) {
 	_, err = log.Append(0, []byte(stored("late")))
 	assert.ErrorIs(t, err, ErrEnded)
 }
+
+func TestASlowFollowerGetsTheEndOfALogThatIsRemoved(t *testing.T) {
+	pod := openPod(t.TempDir(), identity, 1000, 3)
+	log := pod.Log(firstRun)
+	add(t, log, stored("first"))
+	in, out := io.Pipe()
+	go func() { out.CloseWithError(log.Read(t.Context(), ReadOptions{Follow: true}, out)) }()
+	_, err := in.Read(make([]byte, 1))
+	require.NoError(t, err)
+
+	add(t, log, stored("last"))
+	log.End()
+	require.NoError(t, pod.Remove())
+	rest, err := io.ReadAll(in)
+	require.NoError(t, err)
+	assert.Equal(t, "irst\nlast\n", string(rest))
+}

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"time"
 )
@@ -155,6 +156,8 @@ func (l *Log) Read(ctx context.Context, options ReadOptions, out io.Writer) erro
 
 func read(ctx context.Context, look func(from int) (view, error), options ReadOptions, out io.Writer) error {
 	p := &printer{options: options, out: out, in: bufio.NewReaderSize(nil, MaxChunkBytes)}
+	var printed view
+	defer func() { printed.close() }()
 	for placed := false; ; {
 		v, err := look(p.number)
 		if err != nil {
@@ -162,6 +165,7 @@ func read(ctx context.Context, look func(from int) (view, error), options ReadOp
 		}
 		switch {
 		case placed:
+			err = p.finishDeleted(printed, v)
 		case options.After != nil:
 			// A pod's new host may be behind its last for a moment.
 			placed = v.end >= *options.After
@@ -174,8 +178,8 @@ func read(ctx context.Context, look func(from int) (view, error), options ReadOp
 		if placed && err == nil {
 			err = p.print(v)
 		}
-		v.close()
-		if errors.Is(err, errLimitReached) {
+		printed.close()
+		if printed = v; errors.Is(err, errLimitReached) {
 			return p.flush()
 		}
 		if err != nil || !options.Follow || v.ended {
@@ -216,6 +220,20 @@ func (p *printer) print(v view) error {
 		rest -= uint64(s.end)
 	}
 	p.cursor = v.end
+	return p.flush()
+}
+
+// finishDeleted prints what the last file of one view had gained when it was deleted before the next.
+func (p *printer) finishDeleted(before, now view) error {
+	if len(before.segments) == 0 || len(now.segments) > 0 && now.segments[0].number == p.number {
+		return nil
+	}
+	s := before.segments[len(before.segments)-1]
+	base := before.end - uint64(s.end)
+	s.end = math.MaxInt64
+	if err := p.printSegment(s, base); err != nil {
+		return err
+	}
 	return p.flush()
 }
 

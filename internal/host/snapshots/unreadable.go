@@ -6,6 +6,7 @@ import (
 	"time"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 )
 
@@ -36,6 +37,5 @@ func (h *Holder) reportUnreadable() {
 }
 
 func damageText(damage error) string {
-	text := damage.Error()
-	return strings.ToValidUTF8(text[:min(len(text), maxDamageBytes)], "")
+	return clip.Text(damage.Error(), maxDamageBytes)
 }

@@ -137,7 +137,7 @@ func (w *Worker) loseVM(ctx context.Context, why error, state hostv1.VMState) er
 		return nil
 	}
 	w.logs.End()
-	if isTerminal(w.status.Phase) {
+	if w.status.Phase.IsTerminal() {
 		return errEnded
 	}
 	w.warn("VMFailed", "", "The pod's VM was lost: %v", why)

@@ -4,12 +4,12 @@ import (
 	"math"
 	"regexp"
 	"slices"
-	"strings"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/api/strict"
+	"github.com/vmpool/vmpool/internal/clip"
 )
 
 // A guest is hostile. Whatever it sends is copied field by field, within these bounds, so that
@@ -33,11 +33,6 @@ const (
 )
 
 var reasonPattern = regexp.MustCompile(`^[A-Za-z][A-Za-z0-9]{0,63}$`)
-
-// clip makes text valid UTF-8 of at most limit bytes.
-func clip(text string, limit int) string {
-	return strings.Clone(strings.ToValidUTF8(text[:min(len(text), limit)], ""))
-}
 
 func boundReason(reason string) string {
 	if reason == "" || reasonPattern.MatchString(reason) {
@@ -63,7 +58,7 @@ func boundStatus(pod *podv1.Pod, last, claimed *podv1.Status) *podv1.Status {
 	status := &podv1.Status{
 		Phase:       last.Phase,
 		Reason:      boundReason(claimed.Reason),
-		Message:     clip(claimed.Message, maxMessageBytes),
+		Message:     clip.Text(claimed.Message, maxMessageBytes),
 		Initialized: claimed.Initialized,
 	}
 	if claimed.Phase >= podv1.Phase_PHASE_PENDING && claimed.Phase <= podv1.Phase_PHASE_FAILED {
@@ -90,8 +85,8 @@ func boundContainer(claimed *podv1.ContainerStatus, messageBytes int) *podv1.Con
 		Ready:        claimed.Ready,
 		Started:      claimed.Started,
 		RestartCount: min(claimed.RestartCount, maxRun),
-		Image:        clip(claimed.Image, maxImageBytes),
-		ImageId:      clip(claimed.ImageId, maxImageBytes),
+		Image:        clip.Text(claimed.Image, maxImageBytes),
+		ImageId:      clip.Text(claimed.ImageId, maxImageBytes),
 	}
 	terminated := func(claimed *podv1.Terminated) *podv1.Terminated {
 		if claimed == nil {
@@ -100,7 +95,7 @@ func boundContainer(claimed *podv1.ContainerStatus, messageBytes int) *podv1.Con
 		return &podv1.Terminated{
 			ExitCode:   claimed.ExitCode,
 			Reason:     boundReason(claimed.Reason),
-			Message:    clip(claimed.Message, messageBytes),
+			Message:    clip.Text(claimed.Message, messageBytes),
 			StartedAt:  boundTime(claimed.StartedAt),
 			FinishedAt: boundTime(claimed.FinishedAt),
 			Run:        min(claimed.Run, status.RestartCount),
@@ -115,7 +110,7 @@ func boundContainer(claimed *podv1.ContainerStatus, messageBytes int) *podv1.Con
 	case claimed.GetWaiting() != nil:
 		status.State = &podv1.ContainerStatus_Waiting{Waiting: &podv1.Waiting{
 			Reason:  boundReason(claimed.GetWaiting().Reason),
-			Message: clip(claimed.GetWaiting().Message, messageBytes),
+			Message: clip.Text(claimed.GetWaiting().Message, messageBytes),
 		}}
 	}
 	if user := claimed.User; user != nil {
@@ -129,7 +124,7 @@ func boundEvent(pod *podv1.Pod, claimed *podv1.Event) *podv1.Event {
 	if !reasonPattern.MatchString(claimed.GetReason()) || claimed.Container != "" && !hasContainer(pod, claimed.Container) {
 		return nil
 	}
-	message := clip(strict.Name(clip(claimed.Message, maxEventBytes)), maxEventBytes)
+	message := clip.Text(strict.Name(clip.Text(claimed.Message, maxEventBytes)), maxEventBytes)
 	return &podv1.Event{Warning: claimed.Warning, Reason: claimed.Reason, Container: claimed.Container, Message: message}
 }
 

@@ -249,7 +249,7 @@ func checkSavedPod(saved *hostv1.SavedPod) error {
 	switch {
 	case saved.Version != savedPodVersion:
 		return fmt.Errorf("its record of the pod has version %d, and this hostd reads %d", saved.Version, savedPodVersion)
-	case saved.Status == nil || isTerminal(saved.Status.Phase):
+	case saved.Status == nil || saved.Status.Phase.IsTerminal():
 		return fmt.Errorf("its pod is in phase %v", saved.Status.GetPhase())
 	default:
 		return nil

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/snapshot"
 )
@@ -168,7 +169,7 @@ func (w *Worker) move(ctx, wanted context.Context) {
 	w.logger.Warn("the move failed", "target", d.to.Target.GetHost(), "error", err)
 	w.env.Metrics.moves.WithLabelValues(moveFailed).Inc()
 	w.reportMove(func(report *hostv1.MoveReport) {
-		report.Step, report.Failure = hostv1.MoveReport_STEP_FAILED, clip(err.Error(), maxEventBytes)
+		report.Step, report.Failure = hostv1.MoveReport_STEP_FAILED, clip.Text(err.Error(), maxEventBytes)
 	})
 }
 

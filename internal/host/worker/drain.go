@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/guestlink"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 )
@@ -97,7 +98,7 @@ func (d *drains) copy(ctx context.Context, run podlog.Run, log *podlog.Log) {
 			return
 		}
 		d.complaints.Do(func() {
-			d.worker.logger.Warn("resuming a log", "container", run.Container, "run", run.Number, "error", clip(err.Error(), maxEventBytes))
+			d.worker.logger.Warn("resuming a log", "container", run.Container, "run", run.Number, "error", clip.Text(err.Error(), maxEventBytes))
 		})
 	}
 }

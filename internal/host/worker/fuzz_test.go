@@ -63,11 +63,11 @@ func FuzzStatus(f *testing.F) {
 			for _, run := range runs {
 				require.True(t, hasContainer(pod, run.Container), "%q becomes a path", run.Container)
 			}
-			require.False(t, isTerminal(withoutEnd(status).Phase))
+			require.False(t, withoutEnd(status).Phase.IsTerminal())
 		}
 		for _, ended := range []*podv1.Status{finalStatus(pod, status, time.Now()), finalStatus(pod, crashedStatus(status, time.Now()), time.Now())} {
 			requirePlain(t, ended)
-			require.True(t, isTerminal(ended.Phase))
+			require.True(t, ended.Phase.IsTerminal())
 			for _, container := range ended.Containers {
 				require.Nil(t, container.GetRunning())
 			}

@@ -15,6 +15,7 @@ import (
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/guestlink"
 )
 
@@ -130,7 +131,7 @@ func (l *link) run(ctx context.Context) error {
 			return err
 		}
 		l.worker.env.Metrics.reconnects.Inc()
-		l.worker.logger.Warn("reconnecting to the guest", "error", clip(err.Error(), maxEventBytes))
+		l.worker.logger.Warn("reconnecting to the guest", "error", clip.Text(err.Error(), maxEventBytes))
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/tracing"
 )
@@ -124,7 +125,7 @@ func (p *pull) run(ctx context.Context, w *Worker, container string, run uint32)
 	wait := func(reason, message string) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
-		p.waiting = &podv1.Waiting{Reason: reason, Message: clip(message, maxMessageBytes)}
+		p.waiting = &podv1.Waiting{Reason: reason, Message: clip.Text(message, maxMessageBytes)}
 		w.puller.turns.warn("Failed", container, "Error: %s", reason)
 		w.wake.raise()
 	}

@@ -5,6 +5,7 @@ import (
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 )
 
@@ -58,11 +59,11 @@ func Describe(desired records.Desired, state hostv1.VMState, status *podv1.Statu
 }
 
 func (w *Worker) inform(reason, container, format string, args ...any) {
-	w.emit(&podv1.Event{Reason: reason, Container: container, Message: clip(fmt.Sprintf(format, args...), maxEventBytes)})
+	w.emit(&podv1.Event{Reason: reason, Container: container, Message: clip.Text(fmt.Sprintf(format, args...), maxEventBytes)})
 }
 
 func (w *Worker) warn(reason, container, format string, args ...any) {
-	w.emit(&podv1.Event{Warning: true, Reason: reason, Container: container, Message: clip(fmt.Sprintf(format, args...), maxEventBytes)})
+	w.emit(&podv1.Event{Warning: true, Reason: reason, Container: container, Message: clip.Text(fmt.Sprintf(format, args...), maxEventBytes)})
 }
 
 func (w *Worker) emit(event *podv1.Event) {

@@ -10,6 +10,7 @@ import (
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	snapshotv1 "github.com/vmpool/vmpool/api/snapshot/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/internal/host/volumes"
@@ -152,7 +153,7 @@ func (w *Worker) giveUpRestore(ctx context.Context, why error) {
 		return
 	}
 	w.mu.Lock()
-	w.restoreFailure = clip(why.Error(), maxEventBytes)
+	w.restoreFailure = clip.Text(why.Error(), maxEventBytes)
 	w.mu.Unlock()
 	if w.retry(ctx, "record the failed restore", func() error { return w.save(hostv1.VMState_VM_STATE_NOT_RESTORED) }) != nil {
 		return

@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/guestlink"
 )
 
@@ -67,7 +68,7 @@ func (l *link) thaw(ctx context.Context, guest Guest) error {
 		return nil
 	}
 	if _, refused := errors.AsType[*guestlink.Error](err); refused && l.neverThawed {
-		return fmt.Errorf("%w: its guest refused to thaw the pod: %s", errNotRestored, clip(err.Error(), maxEventBytes))
+		return fmt.Errorf("%w: its guest refused to thaw the pod: %s", errNotRestored, clip.Text(err.Error(), maxEventBytes))
 	}
 	if ctx.Err() == nil && l.worker.eventLimit.Allow() {
 		l.worker.warn("FailedThaw", "", "The pod's processes are still frozen: %v", err)

@@ -11,6 +11,7 @@ import (
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/guestlink"
 	"github.com/vmpool/vmpool/internal/host/podlog"
 	"github.com/vmpool/vmpool/internal/host/records"
@@ -145,13 +146,13 @@ func (st *stay) freeze(ctx context.Context, logWait time.Duration) (*podv1.Statu
 	case errors.Is(err, context.DeadlineExceeded):
 		return nil, fmt.Errorf("the guest did not freeze the pod within %v", callTimeout)
 	case err != nil:
-		return nil, fmt.Errorf("freeze the pod: %s", clip(err.Error(), maxEventBytes))
+		return nil, fmt.Errorf("freeze the pod: %s", clip.Text(err.Error(), maxEventBytes))
 	case frozen.GetStatus() == nil:
 		return nil, errors.New("the guest froze the pod and gave no status")
 	}
 	w := st.worker
 	status := boundStatus(w.pod(), w.knowledge().status, frozen.Status)
-	if isTerminal(status.Phase) {
+	if status.Phase.IsTerminal() {
 		return nil, errEnded
 	}
 	// The status may show a run whose log nobody follows yet.

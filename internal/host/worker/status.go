@@ -17,10 +17,6 @@ const (
 	unknownReason   = "ContainerStatusUnknown"
 )
 
-func isTerminal(phase podv1.Phase) bool {
-	return phase == podv1.Phase_PHASE_SUCCEEDED || phase == podv1.Phase_PHASE_FAILED
-}
-
 func deadline(pod *podv1.Pod) time.Time {
 	if pod.Deadline == nil {
 		return time.Time{}
@@ -88,7 +84,7 @@ func keptRuns(status *podv1.Status) []keptRun {
 		for age := uint32(0); begun && age < podlog.KeptRuns && age <= newest; age++ {
 			runs = append(runs, keptRun{
 				Run:   podlog.Run{Container: container.Name, Number: newest - age},
-				ended: age > 0 || container.GetRunning() == nil || isTerminal(status.Phase),
+				ended: age > 0 || container.GetRunning() == nil || status.Phase.IsTerminal(),
 			})
 		}
 	}
@@ -96,7 +92,7 @@ func keptRuns(status *podv1.Status) []keptRun {
 }
 
 func withoutEnd(status *podv1.Status) *podv1.Status {
-	if !isTerminal(status.Phase) {
+	if !status.Phase.IsTerminal() {
 		return status
 	}
 	status = proto.CloneOf(status)
@@ -147,11 +143,11 @@ func needsAnotherVM(pod *podv1.Pod, status *podv1.Status) bool {
 
 // finalStatus is the status of a pod that has ended. The guest's verdict stands if it gave one.
 func finalStatus(pod *podv1.Pod, last *podv1.Status, now time.Time) *podv1.Status {
-	if isTerminal(last.Phase) && !slices.ContainsFunc(last.Containers, func(c *podv1.ContainerStatus) bool { return c.GetRunning() != nil }) {
+	if last.Phase.IsTerminal() && !slices.ContainsFunc(last.Containers, func(c *podv1.ContainerStatus) bool { return c.GetRunning() != nil }) {
 		return last
 	}
 	status := crashedStatus(last, now)
-	if isTerminal(status.Phase) {
+	if status.Phase.IsTerminal() {
 		return status
 	}
 	// As with the kubelet, containers that init containers still held back stay waiting.

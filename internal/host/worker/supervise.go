@@ -14,6 +14,7 @@ import (
 	guestv1 "github.com/vmpool/vmpool/api/guest/v1"
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/resolvconf"
 )
 
@@ -123,7 +124,11 @@ func (s *supervisor) loop(ctx context.Context, broken <-chan error) error {
 		if s.report(now) {
 			return errEnded
 		}
-		killAt := s.killTime(s.began)
+		var killAt time.Time
+		// A pod that has ended is kept only for its logs, which have a limit of their own.
+		if !s.status.Phase.IsTerminal() {
+			killAt = s.killTime(s.began)
+		}
 		if passed(killAt, now) {
 			return &failure{failureStopIgnored, errors.New("it did not stop within the grace period, and was killed")}
 		}
@@ -196,7 +201,7 @@ func (s *supervisor) observe(now time.Time) {
 
 func (s *supervisor) takeStatus() (changed bool) {
 	claimed := s.link.takeStatus()
-	if claimed == nil || isTerminal(s.status.Phase) {
+	if claimed == nil || s.status.Phase.IsTerminal() {
 		return false
 	}
 	status := boundStatus(s.pod(), s.status, claimed)
@@ -221,7 +226,10 @@ func (s *supervisor) report(now time.Time) (ended bool) {
 	} else {
 		s.heldSince = time.Time{}
 	}
-	if isTerminal(s.status.Phase) {
+	if s.status.Phase.IsTerminal() {
+		if !s.heldSince.IsZero() {
+			s.warn("LogsIncomplete", "", "The pod has ended, and its guest has not delivered the rest of its logs in %s", drainTimeout)
+		}
 		return true
 	}
 	if !s.progress.Thawing && (s.progress.Started || s.link.wasUp()) {
@@ -335,7 +343,7 @@ func (s *supervisor) imageFor(ctx context.Context, pod *podv1.Pod, container *po
 		s.lookAgainAt(time.Now().Add(retryInterval))
 		answer.Outcome = &guestv1.ContainerImage_Waiting{Waiting: &podv1.Waiting{
 			Reason:  "CreateContainerError",
-			Message: clip(fmt.Sprintf("cannot attach the image to the VM: %v", err), maxMessageBytes),
+			Message: clip.Text(fmt.Sprintf("cannot attach the image to the VM: %v", err), maxMessageBytes),
 		}}
 		return answer
 	}

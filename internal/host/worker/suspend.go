@@ -8,6 +8,7 @@ import (
 	"time"
 
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/host/records"
 	"github.com/vmpool/vmpool/internal/host/snapshots"
 	"github.com/vmpool/vmpool/snapshot"
@@ -77,7 +78,7 @@ func (w *Worker) failSuspension(ctx context.Context, why error) error {
 	current := w.suspensionNow()
 	if current.Failure == "" {
 		w.logger.Warn("cannot suspend the pod", "snapshot", current.ID, "error", why)
-		current.Failure = clip(why.Error(), maxEventBytes)
+		current.Failure = clip.Text(why.Error(), maxEventBytes)
 	}
 	w.recordFailure(records.Suspension{ID: current.ID, Failure: current.Failure})
 	return nil

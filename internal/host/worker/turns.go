@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
+	"github.com/vmpool/vmpool/internal/clip"
 )
 
 // maxHeldEvents is enough for one failed pull and one that succeeds.
@@ -33,7 +34,7 @@ func (t *turns) warn(reason, container, format string, args ...any) {
 }
 
 func (t *turns) send(event *podv1.Event) {
-	event.Message = clip(event.Message, maxEventBytes)
+	event.Message = clip.Text(event.Message, maxEventBytes)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.reached[event.Container] {

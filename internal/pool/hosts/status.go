@@ -16,6 +16,7 @@ import (
 	hostv1 "github.com/vmpool/vmpool/api/host/v1"
 	podv1 "github.com/vmpool/vmpool/api/pod/v1"
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/pool/clusternodes"
 	"github.com/vmpool/vmpool/internal/pool/ledger"
 	"github.com/vmpool/vmpool/membership"
@@ -94,7 +95,7 @@ func statusOf(host *v1alpha1.VMHost, seen observation, now time.Time) v1alpha1.V
 	for _, condition := range []*metav1.Condition{readyCondition(host, seen), drainedCondition(host, seen), leasedCondition(seen.known.Lease)} {
 		if condition != nil {
 			condition.ObservedGeneration, condition.LastTransitionTime = host.Generation, metav1.NewTime(now.Truncate(time.Second))
-			condition.Message = strings.ToValidUTF8(condition.Message[:min(len(condition.Message), maxMessage)], "")
+			condition.Message = clip.Text(condition.Message, maxMessage)
 			meta.SetStatusCondition(&status.Conditions, *condition)
 		}
 	}

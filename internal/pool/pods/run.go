@@ -238,6 +238,4 @@ func digest(description *podv1.Pod) [sha256.Size]byte {
 	return sha256.Sum256(encoded)
 }
 
-func ended(status *podv1.Status) bool {
-	return status.GetPhase() == podv1.Phase_PHASE_SUCCEEDED || status.GetPhase() == podv1.Phase_PHASE_FAILED
-}
+func ended(status *podv1.Status) bool { return status.GetPhase().IsTerminal() }

@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/vmpool/vmpool/api/v1alpha1"
+	"github.com/vmpool/vmpool/internal/clip"
 	"github.com/vmpool/vmpool/internal/pool/copies"
 )
 
@@ -19,7 +20,7 @@ const maxMessage = 1024
 func setCondition(snapshot *v1alpha1.VMSnapshot, kind string, met bool, reason, message string) {
 	condition := metav1.Condition{
 		Type: kind, Status: metav1.ConditionFalse, Reason: reason, ObservedGeneration: snapshot.Generation,
-		Message: strings.ToValidUTF8(message[:min(len(message), maxMessage)], ""),
+		Message: clip.Text(message, maxMessage),
 	}
 	if met {
 		condition.Status = metav1.ConditionTrue
