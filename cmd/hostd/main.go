@@ -47,14 +47,20 @@ func newCommand() *cobra.Command {
 		Long: `Run the VMs of one host of a pool. VMs keep running when hostd stops.
 
 Each flag is also a key of the YAML file, and a variable: --state-dir is VMPOOL_STATE_DIR.
-A flag overrides a variable, which overrides the file.`,
+A flag overrides a variable, which overrides the file. Variables are also read from ` + config.JoinFile + ".",
 		Version:           version.Version,
 		Args:              cobra.NoArgs,
 		SilenceUsage:      true,
 		SilenceErrors:     true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
-		PersistentPreRunE: func(*cobra.Command, []string) error { return settings.Load(os.LookupEnv) },
-		RunE:              func(cmd *cobra.Command, _ []string) error { return daemon.Run(cmd.Context(), settings, logger()) },
+		PersistentPreRunE: func(*cobra.Command, []string) error {
+			variables, err := config.WithJoinFile(config.JoinFile, os.LookupEnv)
+			if err != nil {
+				return err
+			}
+			return settings.Load(variables)
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error { return daemon.Run(cmd.Context(), settings, logger()) },
 	}
 	root.Flags().SortFlags, root.PersistentFlags().SortFlags = false, false
 	root.PersistentFlags().AddFlagSet(settings.Flags())

@@ -120,8 +120,8 @@ func (c *Cluster) startOutsideHost(ctx context.Context, machine supervisor.Machi
 	}
 	const tokenFile, settingsFile = "/etc/vmpool/join-token", "/etc/vmpool/hostd.yaml"
 	machine.Files[tokenFile] = joining.Token
-	// This also hides the settings of a hostd that is installed on the real machine.
-	machine.Files[settingsFile] = "pool: " + strconv.Quote(pool) + "\n"
+	// These also hide the settings of a hostd that is installed on the real machine.
+	machine.Files[settingsFile], machine.Files["/etc/vmpool/join.env"] = "pool: "+strconv.Quote(pool)+"\n", ""
 	hostd := c.service("hostd", append([]string{
 		"--name=" + machine.Name, "--address=" + machine.Address.Addr().String(),
 		"--controllers=" + strings.Join(joining.Controllers, ","), "--join-token-file=" + tokenFile, "--ca-fingerprint=" + joining.CAFingerprint,

@@ -44,7 +44,7 @@ func joinFromTree(operator pluginUser, pool string) string {
 	shell := e.CommandOn(name, "sh", "-c", `PATH=$1:$PATH exec sh`, "sh", operator.bin)
 	shell.Stdin = strings.NewReader(operator.run("join-command", "--pool="+pool))
 	assert.Contains(e.T, e.Must(shell), "hostd is started")
-	bareHost{Env: e, name: name}.start(e.CommandOn(name, "sh", "-c", `cd / && set -a && . /etc/vmpool/join.env && exec "$1"/hostd`, "sh", operator.bin))
+	bareHost{Env: e, name: name}.start(e.CommandOn(name, "sh", "-c", `cd / && exec "$1"/hostd`, "sh", operator.bin))
 	return name
 }
 
