@@ -75,7 +75,7 @@ simulation: setup ## Run the controller's logic under thousands of seeded schedu
 
 integration: setup ## Run the tests that need root, namespaces or a real VM
 	@echo "==> Integration tests"
-	$(TEST) -tags integration -exec "'$(AS_ROOT)'" -count 1 -p 1 -timeout 20m \
+	$(TEST) -tags integration -exec "'$(AS_ROOT)'" -count 1 -p 2 -timeout 20m \
 		$$(grep -rl --include='*_test.go' --exclude-dir='.?*' '^//go:build integration' . | xargs dirname | sort -u) $(TESTFLAGS)
 
 e2e: build ## Run the end-to-end tests on dev clusters

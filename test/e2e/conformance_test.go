@@ -25,8 +25,8 @@ func TestConformance(t *testing.T) {
 	cases, err := conformance.Load("conformance/testdata")
 	require.NoError(t, err)
 
-	// These cases idle for a minute, two because a stock kubelet looks at volumes no more often. They take no turn.
-	mostlyWaiting := []string{"volume-updates", "empty-dir-limit", "deadline"}
+	// These cases mostly idle, two of them because a stock kubelet looks at volumes once a minute. They take no turn.
+	mostlyWaiting := []string{"volume-updates", "empty-dir-limit", "deadline", "grace-period"}
 	turns := make(chan struct{}, 4)
 	var running sync.WaitGroup
 	for _, c := range cases {

@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
 	"strconv"
 	"strings"
 	"testing"
@@ -30,10 +31,11 @@ func awaitOutput(e *harness.Env, text string, args ...string) {
 	})
 }
 
-func awaitHeld(e *harness.Env, name, reason string) *corev1.Pod {
+// awaitHeld waits for the message too, since the first may count a host that was not ready for a moment.
+func awaitHeld(e *harness.Env, name, reason, messagePattern string) {
 	e.T.Helper()
-	return e.WaitPod(name, "to be held as "+reason, func(pod *corev1.Pod) bool {
-		return harness.Condition(pod, api.ConditionPlaced).Reason == reason
+	e.WaitPod(name, "to be held as "+reason+": "+messagePattern, func(pod *corev1.Pod) bool {
+		return harness.Condition(pod, api.ConditionPlaced).Reason == reason && regexp.MustCompile(messagePattern).MatchString(pod.Status.Message)
 	})
 }
 
@@ -46,7 +48,7 @@ func TestHeldPodsSayWhyAndStillEnd(t *testing.T) {
 	greedy.Spec.HostPID = true
 	e.Create(picky, greedy)
 
-	assert.Regexp(t, `^0/\d+ hosts: \d+ (does|do) not match the host selector$`, awaitHeld(e, "picky", "NoHostFits").Status.Message)
+	awaitHeld(e, "picky", "NoHostFits", `^0/\d+ hosts: \d+ (does|do) not match the host selector$`)
 	awaitOutput(e, "match the host selector", "events", "--for=pod/picky")
 	awaitOutput(e, "hostPID", "events", "--for=pod/greedy")
 

@@ -42,7 +42,7 @@ func TestAntiAffinityRunsOneReplicaOnEachHost(t *testing.T) {
 	require.ElementsMatch(t, hosts, taken)
 
 	e.Create(replica("d"))
-	assert.Contains(t, awaitHeld(e, "d", "NoHostFits").Status.Message, "3 are ruled out by pod anti-affinity")
+	awaitHeld(e, "d", "NoHostFits", "3 are ruled out by pod anti-affinity")
 	e.Kubectl("delete", "pod", "b", "--now")
 	assert.Equal(t, taken[1], awaitPlaced(e, "d"))
 }
@@ -88,8 +88,8 @@ func TestWaitingPodsLeaveTheNodeToOthersAndStartInOrder(t *testing.T) {
 	// Each asks for all of the Node, which no host has.
 	all := int64(len(hosts)) * hostCPU.MilliValue()
 	e.Create(asking(harness.Pod("huge", "true"), all), asking(harness.Pod("huger", "true"), all))
-	awaitHeld(e, "huge", "NoHostFits")
-	awaitHeld(e, "huger", "NoHostFits")
+	awaitHeld(e, "huge", "NoHostFits", "")
+	awaitHeld(e, "huger", "NoHostFits", "")
 
 	most := hostCPU.MilliValue()/2 + 1
 	e.Start(asking(replicaOn("running", hosts[0]), most))
@@ -98,7 +98,7 @@ func TestWaitingPodsLeaveTheNodeToOthersAndStartInOrder(t *testing.T) {
 	t.Cleanup(func() { e.Kubectl("delete", "priorityclass", class) })
 	for _, pod := range []*corev1.Pod{replicaOn("old", hosts[0]), withSpec(t, replicaOn("urgent", hosts[0]), "priorityClassName: "+class)} {
 		e.Create(asking(pod, most))
-		assert.Contains(t, awaitHeld(e, pod.Name, "NoHostFits").Status.Message, "1 lacks CPU")
+		awaitHeld(e, pod.Name, "NoHostFits", "1 lacks CPU")
 	}
 	e.Kubectl("delete", "pod", "running", "--now")
 	awaitPlaced(e, "urgent")

@@ -89,11 +89,13 @@ func TestHibernationAcrossHostsLosesNothing(t *testing.T) {
 		setting := fmt.Sprint("round-", round)
 		setSetting(e, setting)
 
+		asked := time.Now()
 		woken := k.wakeOn(to, values[1])
+		waking := time.Since(asked)
 		assert.Equal(t, before.Status.PodIP, woken.Status.PodIP)
 		assert.Equal(t, before.Status.ContainerStatuses[0].State, woken.Status.ContainerStatuses[0].State)
 		assert.Equal(t, "page", e.WaitExec("client", "timeout 5 wget -q -O - http://"+woken.Status.PodIP+":8080"))
-		assertFreshSurroundings(k, setting)
+		assertFreshSurroundings(k, setting, waking)
 	}
 	assert.Regexp(t, `^started \S+\nround 0\nround 1\nround 2$`, e.Kubectl("logs", k.name))
 }
@@ -109,8 +111,9 @@ func awaitRoomFor(e *harness.Env, asleep *corev1.Pod, before corev1.ResourceList
 	})
 }
 
-func assertFreshSurroundings(k *keeper, setting string) {
-	earliest := time.Now().Unix() - 1
+// The guest is told the time during its wake, so its clock can be late by as long as that took, but not by its sleep.
+func assertFreshSurroundings(k *keeper, setting string, waking time.Duration) {
+	earliest := time.Now().Add(-waking).Unix()
 	words := strings.Fields(k.Exec(k.name, "date +%s; cat /settings/value; echo; cat "+tokenFile))
 	require.Len(k.T, words, 3)
 	clock, err := strconv.ParseInt(words[0], 10, 64)

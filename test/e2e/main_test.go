@@ -9,5 +9,11 @@ import (
 )
 
 func TestMain(m *testing.M) {
-	harness.Main(m, func() { _, _ = buildMetricsServer() }, func() { _, _ = findOtherSuite() }, func() { _, _ = buildDebianDisk() })
+	harness.Lanes{
+		// These take about half of the time. None is parallel, as that would start a plain cluster again after Helm's.
+		Second: []string{
+			"TestABurstGrows", "TestConformance", "TestDrainLoses", "TestACutOffHost", "TestSnapshotsAndForks", "TestDebian", "TestHelm",
+		},
+		Prepare: []func() (string, error){buildMetricsServer, findOtherSuite, buildDebianDisk},
+	}.Main(m)
 }

@@ -19,7 +19,7 @@ func (k *ticker) moveUntil(step, target string) {
 	k.T.Helper()
 	require.NoError(k.T, k.Arm(step))
 	k.AskToMove("ticker", target)
-	require.Eventually(k.T, func() bool { return !k.Armed(step) }, time.Minute, 10*time.Millisecond, "the move never came to %s", step)
+	require.Eventually(k.T, func() bool { return !k.Armed(step) }, harness.Patience, 10*time.Millisecond, "the move never came to %s", step)
 }
 
 func TestAMoveSurvivesTheLeadersDeathInItsPauseAndTheSourcesLossOfPower(t *testing.T) {

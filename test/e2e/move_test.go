@@ -125,7 +125,7 @@ func TestAMoveSurvivesAKillOfEachPartyAtEachStep(t *testing.T) {
 		t.Log("killing at", step)
 		require.NoError(t, k.Arm(step))
 		k.moveToTheOtherHost()
-		require.Eventually(t, func() bool { return !k.Armed(step) }, time.Minute, 25*time.Millisecond, "the move never came to %s", step)
+		require.Eventually(t, func() bool { return !k.Armed(step) }, harness.Patience, 25*time.Millisecond, "the move never came to %s", step)
 		k.awaitOneCopy()
 		k.assertWhole()
 	}
@@ -163,8 +163,9 @@ func slowLink(e *harness.Env, host, rate string) (speedUp func()) {
 	return speedUp
 }
 
-// churnScript rewrites 24 MiB without a rest, and ends if it ever reads back something else.
+// churnScript rewrites 32 MiB, and ends if it ever reads back something else. The noise goes on while it compares.
 const churnScript = `cd /dev/shm; head -c 1048576 /dev/urandom > seed; echo started
+while :; do dd if=/dev/urandom of=noise bs=1M count=8 conv=notrunc 2>/dev/null; done &
 n=0; while [ ! -e enough ]; do
   n=$((n+1)); { head -c $n seed; cat seed seed seed; } > want
   for f in a b c d e f g h; do dd if=want of=$f bs=1M conv=notrunc 2>/dev/null; done

@@ -182,7 +182,7 @@ func TestPluginSavesAndForksForANamespacesEditor(t *testing.T) {
 	expectKubectl(e, "True 1h", "get", "vmsnapshot", "warm", `--output=jsonpath={.status.conditions[?(@.type=="Ready")].status} {.spec.ttl}`)
 	assert.Contains(t, editor.refused("snapshot", "original", "warm"), "already exists")
 	assert.Contains(t, editor.refused("snapshot", "original", "--ttl=3days"), "ttl is a positive duration")
-	awaitHeld(e, "held", "UnsupportedPodSpec")
+	awaitHeld(e, "held", "UnsupportedPodSpec", "")
 	assert.Contains(t, editor.refused("snapshot", "held", "--patience=0"), "is not running yet")
 	assert.Contains(t, editor.refused("hibernate", "held", "--patience=0"), "spec.hostPID")
 	assert.Contains(t, editor.refused("move", "original"), "is forbidden")

@@ -80,7 +80,7 @@ func TestVMHostIsCordonedDrainedAndDeleted(t *testing.T) {
 	s.setSpec(s.host, "unschedulable", true)
 	s.awaitState(s.host, "Ready,Cordoned")
 	e.Create(harness.Pod("waiting", harness.Idle))
-	assert.Contains(t, awaitHeld(e, "waiting", "NoHostFits").Status.Message, "cordoned")
+	awaitHeld(e, "waiting", "NoHostFits", "cordoned")
 
 	s.setSpec(s.host, "drain", true)
 	s.setSpec(s.host, "unschedulable", false)

@@ -34,7 +34,6 @@ import (
 const mebibyte = 1 << 20
 
 // buildMetricsServer builds the pinned metrics-server, once for a machine, and returns its directory.
-// That takes minutes, so it begins with the first test and runs on the time that the others leave.
 var buildMetricsServer = sync.OnceValues(func() (string, error) {
 	module := filepath.Join(harness.Checkout(), "tools/metrics-server")
 	pins, err := os.ReadFile(filepath.Join(module, "go.mod"))
@@ -43,7 +42,7 @@ var buildMetricsServer = sync.OnceValues(func() (string, error) {
 	}
 	ctx := context.Background()
 	return debs.Cached(ctx, fmt.Sprintf("metrics-server/%.8x", sha256.Sum256(pins)), func(dir string) error {
-		build := exec.CommandContext(ctx, "nice", "-n", "19", "go", "-C", module, "build", "-p=1", "-ldflags=-s", "-o", dir, "tool")
+		build := exec.CommandContext(ctx, "go", "-C", module, "build", "-ldflags=-s", "-o", dir, "tool")
 		build.Env = append(os.Environ(), "CGO_ENABLED=0")
 		// The signal comes when the thread that started the build ends.
 		runtime.LockOSThread()

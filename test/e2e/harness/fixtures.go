@@ -1,7 +1,7 @@
 // Package harness runs end-to-end tests against dev clusters, through the real kubectl.
 //
-// A cluster starts when a test first asks for it, and all tests share it. A test that only runs pods
-// may call t.Parallel. One that disturbs hosts or controllers must not, and must put them right.
+// A cluster starts when a test first asks for it, and all tests of a process share it. A test that only
+// runs pods may call t.Parallel. One that disturbs hosts or controllers must not, and must put them right.
 //
 // Even an idle cluster takes much of a small machine, so asking for one kind ends the other. Tests
 // of the Helm cluster therefore stand in files named helm_*, which run in a row, and are not parallel.
@@ -10,16 +10,12 @@ package harness
 import (
 	"bytes"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
-	"strings"
 	"sync"
-	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -171,52 +167,3 @@ var Checkout = sync.OnceValue(func() string {
 	}
 	panic("the end-to-end tests must run in the checkout")
 })
-
-// janitorName is the name under which Main runs the test program again.
-const janitorName = "e2e-janitor"
-
-// Main is the body of TestMain. It takes the clusters down after the tests, however they end.
-// If all tests are to run, each of ahead starts beside them.
-func Main(m interface{ Run() int }, ahead ...func()) {
-	devcluster.Main()
-	if os.Args[0] == janitorName {
-		os.Exit(report(sweep(os.Stdin)))
-	}
-	if os.Geteuid() != 0 {
-		os.Exit(report(errors.New("the end-to-end tests make namespaces, which takes root: use `make e2e`")))
-	}
-	// A panic or a timeout skips every deferred call, but closes the janitor's input.
-	janitor := &exec.Cmd{Path: "/proc/self/exe", Args: []string{janitorName}, Stderr: os.Stderr}
-	input, err := janitor.StdinPipe()
-	if err := errors.Join(err, janitor.Start()); err != nil {
-		os.Exit(report(err))
-	}
-	toJanitor = input
-	if flag.Parse(); flag.Lookup("test.run").Value.String() == "" {
-		for _, prepare := range ahead {
-			go prepare()
-		}
-	}
-	code := m.Run()
-	os.Exit(max(code, report(errors.Join(input.Close(), janitor.Wait()))))
-}
-
-// sweep takes down the clusters whose directories input lists, once it ends.
-func sweep(input io.Reader) error {
-	signal.Ignore(os.Interrupt, syscall.SIGTERM, syscall.SIGQUIT, syscall.SIGHUP, syscall.SIGPIPE)
-	dirs, err := io.ReadAll(input)
-	for dir := range strings.Lines(string(dirs)) {
-		dir = strings.TrimSuffix(dir, "\n")
-		err = errors.Join(err, devcluster.Down(devcluster.Dir(dir)))
-		_ = os.Remove(dir) // still there, and empty, if `up` never ran
-	}
-	return err
-}
-
-func report(err error) (exitCode int) {
-	if err == nil {
-		return 0
-	}
-	fmt.Fprintln(os.Stderr, err)
-	return 1
-}

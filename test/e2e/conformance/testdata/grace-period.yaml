@@ -9,7 +9,7 @@ metadata:
     expect/steps: |
       - await: '{.status.conditions[?(@.type=="Ready")].status}=True'
       - {container: polite, exec: test -e /up}
-      - kubectl: [delete, pod, grace-period, --wait=false, --grace-period=8]
+      - kubectl: [delete, pod, grace-period, --wait=false, --grace-period=20]
     expect/status: |
       {.status.phase}=Failed
       {.status.containerStatuses[?(@.name=="main")].state.terminated.exitCode}=137
