@@ -18,8 +18,8 @@ import (
 	"github.com/vmpool/vmpool/scheduler"
 )
 
-// waitingShown is how many waiting pods the text names.
-const waitingShown = 5
+// shown is how many waiting pods, and how many hosts that are not ready, the text names.
+const shown = 5
 
 // Pool is the status of one pool.
 type Pool struct {
@@ -31,6 +31,8 @@ type Pool struct {
 	Hosts          map[string]int        `json:"hosts"`
 	EmulatingHosts int                   `json:"emulatingHosts"`
 	Pods           map[cluster.State]int `json:"pods"`
+	// NotReady has the hosts that cannot start a pod.
+	NotReady []Host `json:"notReady"`
 	// Use is that of the hosts that are ready.
 	Use Use `json:"use"`
 	// Waiting has the pods without a host that want one, oldest first.
@@ -69,7 +71,7 @@ func Status(ctx context.Context, c *cluster.Client, name string) (list PoolList,
 }
 
 func sumUp(pool cluster.Pool, hosts []v1alpha1.VMHost, pods []corev1.Pod) Pool {
-	status := Pool{Name: pool.Name, Hosts: map[string]int{}, Pods: map[cluster.State]int{}, Waiting: []Pod{}}
+	status := Pool{Name: pool.Name, Hosts: map[string]int{}, Pods: map[cluster.State]int{}, NotReady: []Host{}, Waiting: []Pod{}}
 	status.LargestPod, _ = fit.ParseSize(pool.Node.Annotations[api.AnnotationLargestPod]) // "none" is no size.
 	var used, offered scheduler.Resources
 	for _, host := range hosts {
@@ -79,6 +81,8 @@ func sumUp(pool cluster.Pool, hosts []v1alpha1.VMHost, pods []corev1.Pod) Pool {
 		}
 		if cluster.Ready(&host) {
 			used, offered = used.Add(cluster.Amounts(host.Status.Used)), offered.Add(cluster.Amounts(host.Status.Offered))
+		} else {
+			status.NotReady = append(status.NotReady, describeHost(&host))
 		}
 	}
 	status.Use = useOf(used, offered)
@@ -114,11 +118,17 @@ func (l PoolList) Print(page *output.Page) {
 		}
 		page.Gap()
 		page.Rows(rows...)
-		for _, pod := range pool.Waiting[:min(len(pool.Waiting), waitingShown)] {
+		for _, pod := range pool.Waiting[:min(len(pool.Waiting), shown)] {
 			page.Line("  %s/%s, %s old: %s", pod.Namespace, pod.Name, age(pod.Created), pod.Detail)
 		}
-		if more := len(pool.Waiting) - waitingShown; more > 0 {
+		if more := len(pool.Waiting) - shown; more > 0 {
 			page.Line("  and %d more: %s", more, output.Plugin("pods", "-A", "-o", "wide"))
+		}
+		for _, host := range pool.NotReady[:min(len(pool.NotReady), shown)] {
+			page.Line("%s is not ready: %s", host.Name, cmp.Or(host.Detail, "it is joining"))
+		}
+		if more := len(pool.NotReady) - shown; more > 0 {
+			page.Line("Nor are %d more: %s", more, output.Plugin("hosts", "-o", "wide"))
 		}
 	}
 }
