@@ -111,7 +111,8 @@ func awaitRoomFor(e *harness.Env, asleep *corev1.Pod, before corev1.ResourceList
 	})
 }
 
-// The guest is told the time during its wake, so its clock can be late by as long as that took, but not by its sleep.
+// The guest is told the time during its wake, so its clock can be late by as long as that took, but not by its sleeps,
+// which add up.
 func assertFreshSurroundings(k *keeper, setting string, waking time.Duration) {
 	earliest := time.Now().Add(-waking).Unix()
 	words := strings.Fields(k.Exec(k.name, "date +%s; cat /settings/value; echo; cat "+tokenFile))

@@ -13,6 +13,7 @@ func TestMain(m *testing.M) {
 		// These take about half of the time. None is parallel, as that would start a plain cluster again after Helm's.
 		Second: []string{
 			"TestABurstGrows", "TestConformance", "TestDrainLoses", "TestACutOffHost", "TestSnapshotsAndForks", "TestDebian", "TestHelm",
+			"TestAddressesBelong",
 		},
 		Prepare: []func() (string, error){buildMetricsServer, findOtherSuite, buildDebianDisk},
 	}.Main(m)

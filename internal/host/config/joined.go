@@ -15,6 +15,9 @@ const JoinFile = "/etc/vmpool/join.env"
 // has the settings of the unit.
 func WithJoinFile(path string, lookupEnv func(string) (string, bool)) (func(string) (string, bool), error) {
 	content, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrPermission) {
+		return nil, fmt.Errorf("read the settings: %w: run hostd as root", err)
+	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("read the settings: %w", err)
 	}

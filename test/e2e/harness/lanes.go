@@ -27,7 +27,8 @@ func (l Lanes) Main(m Tests) {
 	begin()
 	flag.Parse()
 	isSet := func(name string) bool { return flag.Lookup(name).Value.String() != "" }
-	if slices.ContainsFunc([]string{"test.run", "test.skip", "test.list"}, isSet) || os.Getenv(existingVariable) != "" {
+	// After a stray argument, a lane would not see the flag that makes it one.
+	if slices.ContainsFunc([]string{"test.run", "test.skip", "test.list"}, isSet) || flag.NArg() > 0 || os.Getenv(existingVariable) != "" {
 		os.Exit(run(m))
 	}
 	var preparing, running sync.WaitGroup
